@@ -1,0 +1,1 @@
+"""Fast, correct normalization layers. Import `normkit.numpy` or `normkit.torch`."""

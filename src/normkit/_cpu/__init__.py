@@ -1,0 +1,1 @@
+"""Numba kernels on raw addresses, shared by the NumPy and PyTorch layers. Start at `plan.py`."""

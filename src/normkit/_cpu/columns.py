@@ -1,0 +1,113 @@
+"""Loops for channels last and for short runs: each lane is a column with coefficients of its own.
+
+A line is `call.fold` rows, so that few channels still fill a vector. The last may be short.
+"""
+
+from normkit._cpu.call import Call
+from normkit._cpu.compiler import piece
+from normkit._cpu.elements import add_moments, read_gradient, write_gradient, write_output
+from normkit._cpu.machine import LANES
+from normkit._cpu.memory import Pointer, filled, load, store
+from normkit._cpu.simd import Flags, Vector, first_lanes, fma, widen
+from normkit._cpu.tiles import CENTRE, INTERCEPT, SCALE, SHIFT, SLOPE, Tile, sums_of, table_of
+
+# Sums stay in registers for this many lines.
+BAND = 8
+
+
+@piece
+def _geometry(call: Call, tile: Tile) -> tuple[int, int, int, int, int]:
+    """The first index, the step between lines, their width, their number, and the last one's width."""
+    row_size = call.channels * call.span
+    width = tile.groups * call.members * call.span
+    lines = (tile.rows + call.fold - 1) // call.fold
+    first = tile.row * row_size + tile.group * call.members * call.span
+    return first, row_size * call.fold, width * call.fold, lines, (tile.rows - (lines - 1) * call.fold) * width
+
+
+@piece
+def _counted(call: Call, tile: Tile, line: int, count: int) -> Flags:
+    return first_lanes(0 if call.masked and not call.mask[tile.row + line] else count)
+
+
+@piece
+def _affine(call: Call, table: Pointer, column: int) -> tuple[Vector, Vector, Vector]:
+    return (
+        load(table, CENTRE * call.plane + column, LANES),
+        load(table, SCALE * call.plane + column, LANES),
+        load(table, SHIFT * call.plane + column, LANES),
+    )
+
+
+@piece
+def _add_to_sums(call: Call, sums: Pointer, column: int, first: Vector, second: Vector) -> None:
+    store(sums, column, LANES, load(sums, column, LANES) + widen(first))
+    store(sums, call.plane + column, LANES, load(sums, call.plane + column, LANES) + widen(second))
+
+
+@piece
+def sum_moments(call: Call, tile: Tile) -> None:
+    table, sums = table_of(call, tile.worker), sums_of(call, tile.worker)
+    first, step, width, lines, last_width = _geometry(call, tile)
+    whole_lines = lines - (last_width < width)
+    top = 0
+    while top < lines:
+        bottom, size = (min(top + BAND, whole_lines), width) if top < whole_lines else (lines, last_width)
+        for column in range(0, size, LANES):
+            count = min(size - column, LANES)
+            pivot = load(table, CENTRE * call.plane + column, LANES)
+            plain = squares = filled(sums, 0.0)
+            for line in range(top, bottom):
+                index, keep = first + line * step + column, _counted(call, tile, line, count)
+                plain, squares = add_moments(call, index, count, keep, pivot, plain, squares)
+            _add_to_sums(call, sums, column, plain, squares)
+        top = bottom
+
+
+@piece
+def write_outputs(call: Call, tile: Tile) -> None:
+    table = table_of(call, tile.worker)
+    first, step, width, lines, last_width = _geometry(call, tile)
+    for line in range(lines):
+        size = width if line < lines - 1 else last_width
+        for column in range(0, size, LANES):
+            count = min(size - column, LANES)
+            index, keep = first + line * step + column, _counted(call, tile, line, count)
+            centre, scale, shift = _affine(call, table, column)
+            write_output(call, index, count, keep, tile.bit + line * width + column, centre, scale, shift)
+
+
+@piece
+def sum_gradients(call: Call, tile: Tile) -> None:
+    table, sums = table_of(call, tile.worker), sums_of(call, tile.worker)
+    first, step, width, lines, last_width = _geometry(call, tile)
+    whole_lines = lines - (last_width < width)
+    top = 0
+    while top < lines:
+        bottom, size = (min(top + BAND, whole_lines), width) if top < whole_lines else (lines, last_width)
+        for column in range(0, size, LANES):
+            count = min(size - column, LANES)
+            centre, scale, shift = _affine(call, table, column)
+            plain = products = filled(table, 0.0)
+            for line in range(top, bottom):
+                index, keep = first + line * step + column, _counted(call, tile, line, count)
+                bit = tile.bit + line * width + column
+                dz, centred = read_gradient(call, index, count, keep, bit, centre, scale, shift)
+                plain, products = plain + dz, fma(dz, centred, products)
+            _add_to_sums(call, sums, column, plain, products)
+        top = bottom
+
+
+@piece
+def write_gradients(call: Call, tile: Tile) -> None:
+    table = table_of(call, tile.worker)
+    first, step, width, lines, last_width = _geometry(call, tile)
+    for line in range(lines):
+        size = width if line < lines - 1 else last_width
+        for column in range(0, size, LANES):
+            count = min(size - column, LANES)
+            index, keep = first + line * step + column, _counted(call, tile, line, count)
+            centre, scale, shift = _affine(call, table, column)
+            slope = load(table, SLOPE * call.plane + column, LANES)
+            intercept = load(table, INTERCEPT * call.plane + column, LANES)
+            write_gradient(call, index, count, keep, centre, scale, shift, slope, intercept)

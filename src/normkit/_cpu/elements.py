@@ -1,0 +1,85 @@
+"""What each of the four steps does to one vector. The loop orders only decide which comes next.
+
+A vector is `count` elements from `index` on. `keep` marks its counted lanes, and `bit` is its
+place among the gate bits. Before the activation, z = (x - centre) * scale + shift + residual.
+"""
+
+from normkit._cpu.activations import activate, activation_gradient, gate_closed, through_gate
+from normkit._cpu.call import Call
+from normkit._cpu.compiler import by_variant, piece
+from normkit._cpu.memory import append_bits, load, present, read_bits, store, stream
+from normkit._cpu.simd import Flags, Vector, fma, where, widen
+
+
+@piece
+def add_moments(
+    call: Call, index: int, count: int, keep: Flags, pivot: Vector, sums: Vector, squares: Vector
+) -> tuple[Vector, Vector]:
+    """Sums are of the distance from a nearby value, in float64, so a large mean cancels nothing."""
+    distance = widen(where(keep, load(call.x, index, count) - pivot, 0.0))
+    return sums + distance, fma(distance, distance, squares)
+
+
+@piece
+def write_output(
+    call: Call, index: int, count: int, keep: Flags, bit: int, centre: Vector, scale: Vector, shift: Vector
+) -> None:
+    z = fma(load(call.x, index, count) - centre, scale, shift)
+    if call.adds_residual:
+        z += load(call.residual, index, count)
+    if call.keeps_bits and present(call.bits):
+        append_bits(call.bits, bit, gate_closed(call, z))
+    y = activate(call, z)
+    stream(call.out, index, count, where(keep, y, 0.0) if call.masked else y, call.streams != 0)
+
+
+@piece
+def _gradient_from_bits(call: Call, index: int, count: int, bit: int, z: Vector) -> Vector:
+    return through_gate(call, read_bits(call.bits, bit), load(call.dy, index, count))
+
+
+@piece
+def _gradient_from_input(call: Call, index: int, count: int, bit: int, z: Vector) -> Vector:
+    if call.adds_residual:
+        z += load(call.residual, index, count)
+    return activation_gradient(call, z, load(call.dy, index, count))
+
+
+_gradient = by_variant(lambda variant: _gradient_from_bits if variant.keeps_bits else _gradient_from_input)
+
+
+@piece
+def read_gradient(
+    call: Call, index: int, count: int, keep: Flags, bit: int, centre: Vector, scale: Vector, shift: Vector
+) -> tuple[Vector, Vector]:
+    """dz and x - centre, for the gradient sums."""
+    centred = load(call.x, index, count) - centre
+    dz = _gradient(call, index, count, bit, fma(centred, scale, shift))
+    if call.masked:
+        dz, centred = where(keep, dz, 0.0), where(keep, centred, 0.0)
+    if call.parks_gradient:
+        store(call.dz, index, count, dz)
+    return dz, centred
+
+
+@piece
+def write_gradient(
+    call: Call,
+    index: int,
+    count: int,
+    keep: Flags,
+    centre: Vector,
+    scale: Vector,
+    shift: Vector,
+    slope: Vector,
+    intercept: Vector,
+) -> None:
+    """dx = dz * scale + (x - centre) * slope + intercept."""
+    centred = load(call.x, index, count) - centre
+    if call.parks_gradient:
+        dz = load(call.dz, index, count)
+    else:
+        dz = _gradient(call, index, count, 0, fma(centred, scale, shift))
+    # With fixed statistics dx does not depend on x, even where x is infinite.
+    dx = dz * scale if call.fixed else fma(dz, scale, fma(centred, slope, intercept))
+    stream(call.out, index, count, where(keep, dx, 0.0) if call.masked else dx, call.streams != 0)

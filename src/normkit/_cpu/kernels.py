@@ -1,0 +1,98 @@
+"""The two kernels. Each runs the requested steps on one worker's tiles.
+
+Without REDUCE or WRITE, the steps cover all statistics at once and one worker runs them.
+"""
+
+from typing import Any
+
+from normkit._cpu import rows, tables
+from normkit._cpu.call import CORRECT, FINISH, MERGE, REDUCE, WRITE, Call, Variant
+from normkit._cpu.compiler import by_variant, piece
+from normkit._cpu.machine import LANES
+from normkit._cpu.memory import filled, finish_streaming, load, present, store
+from normkit._cpu.statistics import correct, merge_gradient_sums, merge_moments, update_running
+from normkit._cpu.tiles import Tile, locate, table_of, totals_of
+
+
+def _steps_of(variant: Variant) -> Any:
+    return rows if variant.order == "rows" else tables
+
+
+_find_moments = by_variant(lambda variant: _steps_of(variant).find_moments)
+_normalize = by_variant(lambda variant: _steps_of(variant).normalize)
+_prepare_gradient = by_variant(lambda variant: _steps_of(variant).prepare_gradient)
+_find_gradient_sums = by_variant(lambda variant: _steps_of(variant).find_gradient_sums)
+_find_input_gradient = by_variant(lambda variant: _steps_of(variant).find_input_gradient)
+
+
+@piece
+def _share(call: Call, worker: int) -> tuple[int, int]:
+    tiles = call.blocks * call.strips * call.pieces
+    return tiles * worker // call.workers, tiles * (worker + 1) // call.workers
+
+
+@piece
+def _tile_at(call: Call, steps: int, worker: int, turn: int) -> Tile:
+    """A pass that only reduces runs backwards, so the writing pass starts on data still in cache."""
+    first, end = _share(call, worker)
+    number = first + turn if steps & WRITE else end - 1 - turn
+    strip = number // call.pieces
+    return locate(call, strip // call.strips, strip % call.strips, number % call.pieces, worker)
+
+
+def forward(call: Call, steps: int, worker: int) -> None:
+    first, end = _share(call, worker)
+    tiled = steps & (REDUCE | WRITE)
+    for turn in range(end - first if tiled else 1):
+        tile = _tile_at(call, steps, worker, turn)
+        statistic, statistics = (tile.statistic, tile.groups) if tiled else (0, call.blocks * call.groups)
+        if steps & REDUCE:
+            _find_moments(call, tile)
+        if steps & MERGE:
+            merge_moments(call, statistic, statistics, worker)
+        if steps & CORRECT:
+            correct(call, statistic, statistics)
+        if steps & WRITE:
+            _normalize(call, tile)
+    if call.streams:
+        finish_streaming()
+    if steps & FINISH and call.updates:
+        update_running(call)
+
+
+@piece
+def _clear_totals(call: Call, worker: int) -> None:
+    totals, table = totals_of(call, worker), table_of(call, worker)
+    for offset in range(0, 2 * call.totals_plane, LANES):
+        store(totals, offset, LANES, filled(totals, 0.0))
+    for offset in range(0, 2 * call.plane, LANES):
+        store(table, offset, LANES, filled(table, 0.0))
+
+
+@piece
+def _write_parameter_gradients(call: Call) -> None:
+    for plane, gradient in ((0, call.dbeta), (1, call.dgamma)):
+        for offset in range(0, call.channels if present(gradient) else 0, LANES):
+            sums = filled(call.work, 0.0)
+            for worker in range(call.workers):
+                sums += load(totals_of(call, worker), plane * call.totals_plane + offset, LANES)
+            store(gradient, offset, min(call.channels - offset, LANES), sums)
+
+
+def backward(call: Call, steps: int, worker: int) -> None:
+    first, end = _share(call, worker)
+    if steps & REDUCE:
+        _clear_totals(call, worker)
+    for turn in range(end - first if steps & (REDUCE | WRITE) else 0):
+        tile = _tile_at(call, steps, worker, turn)
+        _prepare_gradient(call, tile)
+        if steps & REDUCE:
+            _find_gradient_sums(call, tile, turn == end - first - 1)
+        if steps & WRITE:
+            _find_input_gradient(call, tile)
+    if call.streams:
+        finish_streaming()
+    if steps & MERGE:
+        merge_gradient_sums(call)
+    if steps & FINISH:
+        _write_parameter_gradients(call)

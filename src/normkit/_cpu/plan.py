@@ -1,0 +1,175 @@
+"""A job made ready to run on the CPU. Arrays come as addresses, with 0 for one left out.
+
+Nothing is checked here: callers pass dense arrays of the job's types and sizes, and keep them alive.
+"""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from normkit._cpu import kernels
+from normkit._cpu.call import CORRECT, FINISH, MERGE, REDUCE, WRITE, CallType, Variant, pack_plan, pack_step
+from normkit._cpu.compiler import compile_cached
+from normkit._cpu.machine import CONVERTS_FLOAT16, LANES
+from normkit._cpu.memory import BIT_SLACK
+from normkit._cpu.threads import run, usable_threads
+from normkit._cpu.tiles import PARTIAL_SIZE, SUM_PLANES, TABLE_PLANES
+from normkit._cpu.tiling import choose_tiling
+from normkit._layout import Job
+
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+_COSTLY_ACTIVATIONS = ("silu", "gelu")
+
+
+def supports(*dtypes: str) -> bool:
+    return CONVERTS_FLOAT16 or "float16" not in dtypes
+
+
+@functools.cache
+def compiled_kernel(direction: str, variant: Variant) -> Any:
+    signature = numba.void(CallType(variant), numba.int64, numba.int64)
+    compiled = compile_cached(getattr(kernels, direction), signature, numba.cfunc, error_model="numpy")
+    kernel: Any = _KERNEL(compiled.address)
+    kernel.address, kernel.compiled = compiled.address, compiled
+    return kernel
+
+
+class _WorkArea(threading.local):
+    """Scratch memory for the calls of one thread, aligned to a cache line."""
+
+    size = 0
+    address = 0
+
+    def reserve(self, size: int) -> int:
+        if size > self.size:
+            memory = np.zeros(size + 8)
+            self.doubles = memory[-memory.ctypes.data % 64 // 8 :]
+            self.size, self.address = size, self.doubles.ctypes.data
+        return self.address
+
+
+_work = _WorkArea()
+
+
+def _padded(size: int) -> int:
+    """Whole vectors, and an odd number of them: planes a power of two apart would share cache sets."""
+    return (-(-size // LANES) | 1) * LANES
+
+
+class Plan:
+    def __init__(self, job: Job, threads: int) -> None:
+        self.job = job
+        tiling = choose_tiling(job, usable_threads(threads))
+        self.workers = tiling.workers
+        # Whether a tile's writing step must wait for the sums of other tiles or other ranks.
+        self.two_passes = not job.fixed and (tiling.pieces > 1 or job.sync)
+        self.bit_bytes = (job.layout.size + self.workers * BIT_SLACK) // 8 + 1 if job.keeps_bits else 0
+        self.parks_gradient = job.writes_dresidual or job.activation in _COSTLY_ACTIVATIONS
+        self.tiles_write_parameters = tiling.order == "rows" and tiling.pieces > 1
+        self.variant = Variant(
+            tiling.order,
+            job.dtype,
+            job.parameter_dtype,
+            job.running_dtype,
+            job.activation,
+            job.residual,
+            job.keeps_bits,
+            self.parks_gradient,
+            job.masked,
+            job.centred,
+        )
+        plane = _padded(tiling.width)
+        totals_plane = plane if self.tiles_write_parameters else _padded(job.layout.channels)
+        own_partials = _padded(tiling.tile_groups * PARTIAL_SIZE)
+        worker_stride = (TABLE_PLANES + SUM_PLANES) * plane + 2 * totals_plane + own_partials
+        self.partials_start = self.workers * worker_stride
+        shared = tiling.pieces * tiling.layout.statistics * PARTIAL_SIZE if self.two_passes else 0
+        self.work_size = self.partials_start + shared
+        self.record = pack_plan(
+            **{**job._asdict(), **tiling._asdict(), **tiling.layout._asdict()},
+            channels=job.layout.channels,
+            extended=job.extended,
+            strips=tiling.strips,
+            shares_partials=self.two_passes,
+            reals_per_double=1 if job.dtype == "float64" else 2,
+            plane=plane,
+            totals_plane=totals_plane,
+            worker_stride=worker_stride,
+            partials_start=self.partials_start,
+        )
+
+    @functools.cached_property
+    def forward_kernel(self) -> Any:
+        return compiled_kernel("forward", self.variant._replace(parks_gradient=False))
+
+    @functools.cached_property
+    def backward_kernel(self) -> Any:
+        variant = self.variant._replace(adds_residual=self.job.keeps_residual, running_dtype="float32")
+        return compiled_kernel("backward", variant)
+
+    def forward(
+        self,
+        addresses: list[int],
+        updates: bool,
+        momentum: float | None,
+        renorm: tuple[float, float] | None,
+        exchange: Callable[[], None] | None = None,
+    ) -> None:
+        """`residual` may be `y`. `exchange` runs once the batch's moments are in `statistics`."""
+        x, y, residual, mask, bits, gamma, beta, statistics, running_mean, running_var, counter = addresses
+        record = pack_step(
+            x, y, residual, 0, 0, mask, bits, gamma, beta, 0, 0, running_mean, running_var, counter, statistics,
+            _work.reserve(self.work_size), updates, -1 if momentum is None else momentum, *(renorm or (1, 0)),
+        ) + self.record  # fmt: skip
+        kernel, workers = self.forward_kernel, self.workers
+        if self.job.fixed:
+            kernel(record, CORRECT, 0)
+            run(kernel, record, WRITE, workers)
+            return
+        if self.two_passes:
+            run(kernel, record, REDUCE, workers)
+            kernel(record, MERGE, 0)
+            if exchange is not None:
+                exchange()
+            kernel(record, CORRECT, 0)
+            run(kernel, record, WRITE, workers)
+        elif workers == 1:
+            kernel(record, REDUCE | MERGE | CORRECT | WRITE | FINISH, 0)
+            return
+        else:
+            run(kernel, record, REDUCE | MERGE | CORRECT | WRITE, workers)
+        if updates:
+            kernel(record, FINISH, 0)
+
+    def backward(
+        self,
+        addresses: list[int],
+        exchange: Callable[[np.ndarray], None] | None = None,
+    ) -> None:
+        """`dy` may be `dx`. `exchange` adds the other ranks' gradient sums to ours, in place."""
+        x, dy, dx, residual, dresidual, mask, bits, gamma, beta, statistics, dgamma, dbeta = addresses
+        record = pack_step(
+            x, dx, residual, dy, dresidual or dx, mask, bits, gamma, beta, dgamma, dbeta, 0, 0, 0, statistics,
+            _work.reserve(self.work_size), 0, 0, 0, 0,
+        ) + self.record  # fmt: skip
+        kernel, workers = self.backward_kernel, self.workers
+        finish = FINISH if (dgamma or dbeta) and not self.tiles_write_parameters else 0
+        if self.two_passes:
+            run(kernel, record, REDUCE, workers)
+            kernel(record, MERGE | finish, 0)
+            if exchange is not None:
+                sums = _work.doubles[self.partials_start :][: self.job.layout.statistics * PARTIAL_SIZE]
+                exchange(sums.reshape(-1, PARTIAL_SIZE)[:, :2])
+            run(kernel, record, WRITE, workers)
+            return
+        steps = WRITE if self.job.fixed and not (finish or self.parks_gradient) else REDUCE | WRITE
+        if workers == 1:
+            kernel(record, steps | finish, 0)
+        else:
+            run(kernel, record, steps, workers)
+            kernel(record, finish, 0)

@@ -1,0 +1,198 @@
+"""The four steps for norms whose gamma is per channel, around the loops of `runs` or `columns`.
+
+Those loops read coefficients from a table and add to planes of sums. Each channel of a tile has
+`call.repeat` consecutive entries, and the whole set recurs `call.fold` times.
+"""
+
+from normkit._cpu import columns, runs
+from normkit._cpu.call import Call
+from normkit._cpu.compiler import by_variant, piece
+from normkit._cpu.machine import LANES
+from normkit._cpu.memory import Pointer, filled, load, present, store
+from normkit._cpu.simd import first_lanes, total, where
+from normkit._cpu.statistics import gradient_line, record_moments, standardizer
+from normkit._cpu.tiles import (
+    CENTRE,
+    INTERCEPT,
+    PARTIAL_SIZE,
+    SCALE,
+    SHIFT,
+    SLOPE,
+    Tile,
+    partials_of,
+    sums_of,
+    table_of,
+    totals_of,
+)
+
+_ORDERS = {"runs": runs, "columns": columns}
+_sum_moments = by_variant(lambda variant: _ORDERS[variant.order].sum_moments)
+_write_outputs = by_variant(lambda variant: _ORDERS[variant.order].write_outputs)
+_sum_gradients = by_variant(lambda variant: _ORDERS[variant.order].sum_gradients)
+_write_gradients = by_variant(lambda variant: _ORDERS[variant.order].write_gradients)
+
+
+@piece
+def _fill(entries: Pointer, first: int, size: int, value: float) -> None:
+    if size == 1:
+        entries[first] = value
+    else:
+        for offset in range(0, size, LANES):
+            store(entries, first + offset, min(size - offset, LANES), filled(entries, value))
+
+
+@piece
+def _add_up(entries: Pointer, first: int, size: int) -> float:
+    if size == 1:
+        return entries[first]
+    sums = filled(entries, 0.0)
+    for offset in range(0, size, LANES):
+        sums += load(entries, first + offset, min(size - offset, LANES))
+    return total(sums)
+
+
+@piece
+def _unfold(call: Call, entries: Pointer, width: int) -> None:
+    for copy in range(1, call.fold):
+        for offset in range(0, width, LANES):
+            count = min(width - offset, LANES)
+            store(entries, copy * width + offset, count, load(entries, offset, count))
+
+
+@piece
+def _fold_sums(call: Call, sums: Pointer, width: int) -> None:
+    for copy in range(1, call.fold):
+        for offset in range(width):
+            sums[offset] += sums[copy * width + offset]
+            sums[call.plane + offset] += sums[call.plane + copy * width + offset]
+
+
+@piece
+def _clear_sums(call: Call, sums: Pointer, width: int) -> None:
+    for offset in range(0, width * call.fold, LANES):
+        store(sums, offset, LANES, filled(sums, 0.0))
+        store(sums, call.plane + offset, LANES, filled(sums, 0.0))
+
+
+@piece
+def _all_positions(call: Call, tile: Tile) -> tuple[float, int, int]:
+    return float(tile.rows * tile.length), tile.row, tile.start
+
+
+@piece
+def _counted_positions(call: Call, tile: Tile) -> tuple[float, int, int]:
+    """How many of the tile's positions count, and the row and place in the span of the first."""
+    whole = tile.length == call.span
+    size = tile.rows * tile.length if whole else tile.length
+    counts, first = filled(call.work, 0.0), -1
+    for row in range(tile.row, tile.row + (1 if whole else tile.rows)):
+        start = row * call.span + tile.start
+        for offset in range(0, size, LANES):
+            count = min(size - offset, LANES)
+            counts = where(load(call.mask, start + offset, count) & first_lanes(count), counts + 1.0, counts)
+        offset = 0
+        while first < 0 and offset < size:
+            first = start + offset if call.mask[start + offset] else -1
+            offset += 1
+    return total(counts), first // call.span, first % call.span
+
+
+_positions = by_variant(lambda variant: _counted_positions if variant.masked else _all_positions)
+
+
+@piece
+def find_moments(call: Call, tile: Tile) -> None:
+    pivots, sums = table_of(call, tile.worker) + CENTRE * call.plane, sums_of(call, tile.worker)
+    partials = partials_of(call, tile.statistic, tile.piece, tile.worker)
+    size = call.members * call.repeat
+    positions, row, place = _positions(call, tile)
+    sample = call.x + ((row * call.groups + tile.group) * call.members * call.span + place)
+    for attempt in range(2):
+        for group in range(tile.groups):
+            pivot = partials[group * PARTIAL_SIZE + 1] if attempt else 0.0
+            if positions and not attempt:
+                pivot = sample[group * call.members * call.span]
+            _fill(pivots, group * size, size, pivot)
+        _unfold(call, pivots, tile.groups * size)
+        _clear_sums(call, sums, tile.groups * size)
+        _sum_moments(call, tile)
+        _fold_sums(call, sums, tile.groups * size)
+        accurate = True
+        for group in range(tile.groups):
+            first = group * size
+            accurate &= record_moments(
+                call,
+                partials + group * PARTIAL_SIZE,
+                positions * call.members,
+                pivots[first],
+                _add_up(sums, first, size),
+                _add_up(sums, call.plane + first, size),
+            )
+        if accurate:
+            break
+
+
+@piece
+def _fill_affine(call: Call, tile: Tile) -> None:
+    table = table_of(call, tile.worker)
+    for group in range(tile.groups):
+        centre, scale, shift = standardizer(call, tile.statistic + group)
+        for local in range(group * call.members, (group + 1) * call.members):
+            channel, entry = tile.group * call.members + local, local * call.repeat
+            gamma = call.gamma[channel] if present(call.gamma) else 1.0
+            beta = call.beta[channel] if present(call.beta) else 0.0
+            _fill(table, CENTRE * call.plane + entry, call.repeat, centre)
+            _fill(table, SCALE * call.plane + entry, call.repeat, scale * gamma)
+            _fill(table, SHIFT * call.plane + entry, call.repeat, shift * gamma + beta)
+    for plane in range(SHIFT + 1):
+        _unfold(call, table + plane * call.plane, tile.groups * call.members * call.repeat)
+
+
+@piece
+def normalize(call: Call, tile: Tile) -> None:
+    _fill_affine(call, tile)
+    _write_outputs(call, tile)
+
+
+prepare_gradient = _fill_affine
+
+
+@piece
+def find_gradient_sums(call: Call, tile: Tile, last: bool) -> None:
+    sums, totals = sums_of(call, tile.worker), totals_of(call, tile.worker)
+    partials = partials_of(call, tile.statistic, tile.piece, tile.worker)
+    width = tile.groups * call.members * call.repeat
+    _clear_sums(call, sums, width)
+    _sum_gradients(call, tile)
+    _fold_sums(call, sums, width)
+    for group in range(tile.groups):
+        _, scale, shift = standardizer(call, tile.statistic + group)
+        weighted = weighted_products = 0.0
+        for local in range(group * call.members, (group + 1) * call.members):
+            channel = tile.group * call.members + local
+            plain = _add_up(sums, local * call.repeat, call.repeat)
+            products = _add_up(sums, call.plane + local * call.repeat, call.repeat)
+            gamma = call.gamma[channel] if present(call.gamma) else 1.0
+            weighted += gamma * plain
+            weighted_products += gamma * products
+            # An empty statistic with eps = 0 has an infinite scale.
+            if plain != 0 or products != 0:
+                totals[channel] += plain
+                totals[call.totals_plane + channel] += products * scale + plain * shift
+        partials[group * PARTIAL_SIZE] = weighted
+        partials[group * PARTIAL_SIZE + 1] = weighted_products
+
+
+@piece
+def find_input_gradient(call: Call, tile: Tile) -> None:
+    table, partials = table_of(call, tile.worker), partials_of(call, tile.statistic, 0, tile.worker)
+    size = call.members * call.repeat
+    for group in range(tile.groups):
+        statistic = tile.statistic + group
+        scale = standardizer(call, statistic)[1]
+        slope, intercept = gradient_line(call, statistic, scale, partials + group * PARTIAL_SIZE)
+        _fill(table, SLOPE * call.plane + group * size, size, slope)
+        _fill(table, INTERCEPT * call.plane + group * size, size, intercept)
+    for plane in range(SLOPE, INTERCEPT + 1):
+        _unfold(call, table + plane * call.plane, tile.groups * size)
+    _write_gradients(call, tile)

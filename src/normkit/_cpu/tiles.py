@@ -1,0 +1,86 @@
+"""A tile: the part of the array that one worker reduces, then writes while it is still in cache.
+
+It holds a strip of one block's groups, whole or as one of several pieces. `tiling.py` chooses the
+sizes and lays out the work area.
+"""
+
+from typing import NamedTuple
+
+from normkit._cpu.call import Call
+from normkit._cpu.compiler import piece
+from normkit._cpu.machine import LANES
+from normkit._cpu.memory import BIT_SLACK, Pointer
+
+# Planes of a worker's table, in the type of the arithmetic.
+CENTRE, SCALE, SHIFT, SLOPE, INTERCEPT = range(5)
+TABLE_PLANES = 5
+SUM_PLANES = 2
+PARTIAL_SIZE = 3  # count, mean and M2; or two gradient sums
+
+
+class Tile(NamedTuple):
+    statistic: int  # the first one
+    group: int
+    groups: int
+    row: int
+    rows: int
+    start: int  # along the span
+    length: int
+    piece: int
+    bit: int
+    worker: int
+
+
+@piece
+def rows_in_block(call: Call, block: int) -> int:
+    return call.rows + (call.extra_rows if block == call.blocks - 1 else 0)
+
+
+@piece
+def locate(call: Call, block: int, strip: int, part: int, worker: int) -> Tile:
+    group = strip * call.tile_groups
+    groups = min(call.tile_groups, call.groups - group)
+    all_rows = rows_in_block(call, block)
+    row, rows, start, length = 0, all_rows, 0, call.span
+    if call.pieces > 1:
+        # Cuts fall on multiples of a vector, which keeps the pieces aligned.
+        extent = call.span if call.splits_span else all_rows
+        grain = LANES if extent >= LANES * call.pieces else 1
+        low = extent * part // call.pieces // grain * grain
+        high = extent if part == call.pieces - 1 else extent * (part + 1) // call.pieces // grain * grain
+        if call.splits_span:
+            start, length = low, high - low
+        else:
+            row, rows = low, high - low
+    # Gate bits lie in the order of writing, so that no two workers share a byte.
+    earlier_strips = (block * call.rows * call.groups + group * all_rows) * call.span
+    earlier_pieces = groups * (row * call.span + start * all_rows)
+    bit = (earlier_strips + earlier_pieces) * call.members + worker * BIT_SLACK
+    statistic = block * call.groups + group
+    return Tile(statistic, group, groups, block * call.rows + row, rows, start, length, part, bit, worker)
+
+
+@piece
+def table_of(call: Call, worker: int) -> Pointer:
+    """`TABLE_PLANES` planes of coefficients."""
+    return call.real_work + worker * call.worker_stride * call.reals_per_double
+
+
+@piece
+def sums_of(call: Call, worker: int) -> Pointer:
+    """`SUM_PLANES` planes of float64 sums."""
+    return call.work + (worker * call.worker_stride + TABLE_PLANES * call.plane)
+
+
+@piece
+def totals_of(call: Call, worker: int) -> Pointer:
+    """The worker's share of the gradients of beta, then gamma."""
+    return sums_of(call, worker) + SUM_PLANES * call.plane
+
+
+@piece
+def partials_of(call: Call, statistic: int, part: int, worker: int) -> Pointer:
+    """Where one piece's results go, for the statistics of a tile from its first on."""
+    if call.shares_partials:
+        return call.work + (call.partials_start + (part * call.blocks * call.groups + statistic) * PARTIAL_SIZE)
+    return totals_of(call, worker) + 2 * call.totals_plane

@@ -1,0 +1,5 @@
+"""Triton kernels."""
+
+
+def available(device: object) -> bool:
+    return False

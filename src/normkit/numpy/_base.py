@@ -1,0 +1,284 @@
+"""What all NumPy layers share: state, input checks, and the way to and from memory order."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from normkit import _layout, _settings
+from normkit._cpu.plan import supports
+from normkit._settings import Norm
+from normkit.numpy import _passes
+
+# Attribute, PyTorch's key for it, and its starting value.
+_STATE = {
+    "gamma": ("weight", 1.0),
+    "beta": ("bias", 0.0),
+    "running_mean": ("running_mean", 0.0),
+    "running_var": ("running_var", 1.0),
+}
+_COUNTER = "num_batches_tracked"
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    """A real array. Floats keep their type, and the rest become float64."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass its data, and mask=")
+    if hasattr(value, "detach"):  # a tensor, which may need gradients or be bfloat16
+        value = value.detach()
+        value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+    array = np.asarray(value)
+    if array.dtype.kind in "iub":
+        return array.astype(np.float64)
+    if array.dtype.kind != "f" or array.itemsize > 8:
+        raise TypeError(f"{name} must hold float16, float32, float64 or integers, got {array.dtype}")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _flags(mask: ArrayLike) -> np.ndarray:
+    array = np.asarray(mask)
+    if array.dtype.kind not in "iub":
+        raise TypeError(f"mask must be boolean or integer 0/1, got {array.dtype}; compare it first, as in mask > 0")
+    if array.dtype.kind != "b" and not ((array == 0) | (array == 1)).all():
+        raise ValueError(f"an integer mask may hold only 0 and 1, got values from {array.min()} to {array.max()}")
+    return array.astype(bool)
+
+
+class _Route(NamedTuple):
+    job: _layout.Job | None  # None for an empty input
+    order: tuple[int, ...]
+    inverse: tuple[int, ...]
+    parameter_order: tuple[int, ...]
+    parameter_inverse: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def _route(
+    norm: Norm, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, residual: bool, masked: bool, running: bool
+) -> _Route:
+    _settings.check_activation(norm.activation, norm.negative_slope)
+    _settings.check_eps(norm.eps)
+    order, job = tuple(range(len(shape))), None
+    if 0 not in shape:
+        _layout.check_values_per_statistic(norm, shape, masked)
+        order = _layout.memory_order(norm, shape, strides)
+        dtypes = (dtype.name, np.promote_types(dtype, np.float32).name, "float64")
+        layout = _layout.layout_of(norm, shape, order)
+        job = _layout.make_job(norm, layout, dtypes, residual=residual, masked=masked, running=running)
+    parameters = _layout.parameter_order(norm, order)
+    return _Route(job, order, _layout.inverse(order), parameters, _layout.inverse(parameters))
+
+
+class Layer:
+    """A normalization layer. See `forward` and `backward`."""
+
+    gamma: Any
+    beta: Any
+    running_mean: Any
+    running_var: Any
+    _ranks: ClassVar[tuple[int, ...]] = ()  # of the inputs that it takes; empty for any
+
+    def __init__(self, shape: tuple[int, ...] | None, state: tuple[str, ...], axis: int | None) -> None:
+        if axis is not None and (not isinstance(axis, int | np.integer) or axis == 0):
+            raise ValueError(f"axis names the channel axis, and axis 0 is the batch; got {axis!r}")
+        self.axis = axis
+        self.training = True
+        self.grad_gamma: np.ndarray | None = None
+        self.grad_beta: np.ndarray | None = None
+        self.grad_residual: np.ndarray | None = None
+        self._shape = shape  # of gamma; None until a batch or an assignment tells it
+        self._state = state
+        self._counter = np.zeros((), np.int64)
+        self._latest: Any = None
+        for name, (_, start) in _STATE.items():
+            setattr(self, name, start if name in state else None)
+
+    def _norm(self, dtype: np.dtype, activation: str | None, negative_slope: float) -> Norm:
+        raise NotImplementedError
+
+    def _running(self) -> _passes.Running:
+        return _passes.Running()
+
+    def _check_channels(self, channels: int) -> None:
+        """Refuse a channel count that this layer cannot take on."""
+
+    # State
+
+    @property
+    def num_batches_tracked(self) -> int:
+        return int(self._counter)
+
+    @num_batches_tracked.setter
+    def num_batches_tracked(self, count: int) -> None:
+        _settings.check_count(_COUNTER, count, least=0)
+        self._counter[...] = count
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _STATE:
+            value = self._as_state(name, value, self._shape)
+            if value is not None and value.ndim:
+                self._take_shape(value.shape)
+        elif name in _settings.ATTRIBUTE_CHECKS and value is not None:
+            _settings.ATTRIBUTE_CHECKS[name](value)
+        super().__setattr__(name, value)
+
+    def _as_state(self, name: str, value: Any, shape: tuple[int, ...] | None) -> np.ndarray | None:
+        if name not in self._state:
+            if value is not None:
+                raise ValueError(f"this {type(self).__name__} has no {name}, only {self._state or 'no state'}")
+            return None
+        array = _numbers(name, value)
+        if array.ndim == 0:
+            return np.full(shape or (), array, np.float64)
+        if array.shape != (shape or (array.size,)):
+            expected = shape or "(channels,)"
+            raise ValueError(f"{name} must be a scalar or have shape {expected}, got {array.shape}")
+        # A caller's own gamma stays theirs to update. The running statistics are written to, so are ours.
+        shared = name in ("gamma", "beta") and isinstance(value, np.ndarray) and array.flags.writeable
+        return array if shared or array is self.__dict__.get(name) else np.array(array, np.float64, order="C")
+
+    def _take_shape(self, shape: tuple[int, ...]) -> None:
+        if self._shape is None:
+            self._check_channels(shape[0])
+            self._shape = shape
+            for name in self._state:
+                setattr(self, name, getattr(self, name))
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Copies of the state, under PyTorch's keys."""
+        if self._shape is None and self._state:
+            raise RuntimeError("the number of channels is not known yet; pass it, or call forward first")
+        state = {_STATE[name][0]: getattr(self, name).copy() for name in self._state}
+        return state | ({_COUNTER: self._counter.copy()} if "running_mean" in self._state else {})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take arrays or CPU tensors under PyTorch's keys. On an error nothing changes."""
+        names = {_STATE[name][0]: name for name in self._state}
+        if set(state) - ({_COUNTER} if "running_mean" in self._state else set()) != set(names):
+            raise ValueError(f"expected the keys {sorted(names)}, got {sorted(state)}")
+        shape, arrays = self._shape, {}
+        for key, name in names.items():
+            arrays[name] = array = np.array(self._as_state(name, state[key], shape), np.float64)
+            shape = shape or array.shape or None
+        count = int(state.get(_COUNTER, 0))
+        _settings.check_count(_COUNTER, count, least=0)
+        for name, array in arrays.items():
+            setattr(self, name, array)
+        self.num_batches_tracked = count
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_latest": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    # Passes
+
+    def _channels_first(self, array: np.ndarray) -> np.ndarray:
+        if self.axis == 1:
+            return array
+        return array[:, None] if self.axis is None else np.moveaxis(array, self.axis, 1)
+
+    def _checked_shape(self, norm: Norm, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of gamma that an input of this shape calls for."""
+        if norm.trailing:
+            _layout.check_trailing_shape(norm, shape, ValueError)
+            return norm.shape
+        rank = len(shape)
+        if rank not in self._ranks if self._ranks else rank < 2:
+            expected = " or ".join(f"{rank}D" for rank in self._ranks) or "at least 2D"
+            raise ValueError(f"{type(self).__name__} expected {expected} input, got {rank}D input of shape {shape}")
+        if self.axis is None:
+            return (1,)
+        if not -rank < self.axis < rank:
+            raise ValueError(f"axis={self.axis} is not a channel axis of an input of shape {shape}")
+        channels = shape[self.axis]
+        if self._shape is None:
+            self._check_channels(channels)
+        elif (channels,) != self._shape:
+            raise ValueError(
+                f"expected {self._shape[0]} channels on axis {self.axis}, got {channels} in an input of shape "
+                f"{shape}. For channels last, make the layer with axis=-1"
+            )
+        return (channels,)
+
+    def forward(
+        self,
+        x: ArrayLike,
+        *,
+        activation: str | None = None,
+        negative_slope: float = 0.01,
+        residual: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+    ) -> np.ndarray:
+        """activation(gamma * x_hat + beta + residual). Positions where `mask` is False are left out."""
+        given = _numbers("x", x)
+        norm = self._norm(given.dtype, activation, negative_slope)
+        parameter_shape = self._checked_shape(norm, given.shape)
+        x = self._channels_first(given)
+        if residual is not None:
+            residual = _numbers("residual", residual)
+            if residual.shape != given.shape:
+                raise ValueError(f"residual must have the input's shape {given.shape}, got {residual.shape}")
+            residual = self._channels_first(residual)
+        if mask is not None:
+            mask = _flags(mask)
+            mask = self._channels_first(mask) if mask.ndim == given.ndim else mask
+            _layout.check_mask_shape(norm, x.shape, mask.shape)
+            mask = mask.reshape(len(x), 1, *x.shape[2:])
+        tracks = "running_mean" in self._state
+        route = _route(norm, x.shape, x.strides, x.dtype, residual is not None, mask is not None, tracks)
+        self._take_shape(parameter_shape)
+
+        real = np.promote_types(x.dtype, np.float32)
+        gamma, beta = (
+            None if values is None else values.transpose(route.parameter_order).astype(real, order="C")
+            for values in (self.gamma, self.beta)
+        )
+        inputs = _passes.Inputs(
+            np.ascontiguousarray(x.transpose(route.order)),
+            gamma,
+            beta,
+            None if residual is None else residual.transpose(route.order),
+            None if mask is None else np.ascontiguousarray(mask.transpose(route.order)),
+        )
+        if route.job is None:
+            y, backward = _passes.on_empty(inputs)
+        elif _settings.BACKEND == "reference" or not supports(route.job.dtype):
+            y, backward = _passes.with_formulas(route.job, inputs, self._running())
+        else:
+            y, backward = _passes.with_kernels(route.job, inputs, self._running())
+        self._latest = backward, route, given.shape
+        return self._as_given(y, route)
+
+    def __call__(self, x: ArrayLike, **options: Any) -> np.ndarray:
+        return self.forward(x, **options)
+
+    def _as_given(self, array: np.ndarray, route: _Route) -> np.ndarray:
+        array = array.transpose(route.inverse)
+        if self.axis == 1:
+            return array
+        return array[:, 0] if self.axis is None else np.moveaxis(array, 1, self.axis)
+
+    def backward(self, dy: ArrayLike) -> np.ndarray:
+        """dx for the latest forward pass. Also sets `grad_gamma`, `grad_beta` and `grad_residual`."""
+        if self._latest is None:
+            raise RuntimeError("backward needs a forward pass first: call forward(x)")
+        backward, route, shape = self._latest
+        dy = _numbers("dy", dy)
+        if dy.shape != shape:
+            raise ValueError(f"dy must have the shape of the latest output, {shape}; got {dy.shape}")
+        dx, dgamma, dbeta, dresidual = backward(self._channels_first(dy).transpose(route.order))
+        self.grad_gamma = None if dgamma is None else dgamma.transpose(route.parameter_inverse)
+        self.grad_beta = None if dbeta is None else dbeta.transpose(route.parameter_inverse)
+        self.grad_residual = None if dresidual is None else self._as_given(dresidual, route)
+        return self._as_given(dx, route)

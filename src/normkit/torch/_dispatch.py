@@ -1,0 +1,52 @@
+"""Chooses how a call runs: on kernels, through registered operators, or in plain operations."""
+
+import torch
+from torch import Tensor
+
+from normkit._settings import Norm
+from normkit.torch import _compiled, _portable, _private
+from normkit.torch._autograd import Normalize
+from normkit.torch._operands import Operands, Running, autocasting, check_call, check_mask_values
+from normkit.torch._passes import passes_for
+
+_is_compiling = torch.compiler.is_compiling
+_is_grad_enabled = torch.is_grad_enabled
+
+
+def normalize(norm: Norm, operands: Operands, running: Running) -> Tensor:
+    if _is_compiling():
+        return _without_plan(norm, operands, running)
+    if running.updates and _private.backward_pass_id() >= 0:
+        # Activation checkpointing is running this batch for the second time.
+        running = running._replace(updates=False)
+    passes = None if _private.operations_are_watched() else passes_for(norm, operands, running)
+    if passes is None:
+        return _without_plan(norm, operands, running)
+    if passes.arranges:
+        if operands.mask is not None:
+            check_mask_values(operands.mask)
+        operands = passes.arrange(operands)
+    x, weight, bias, residual, mask = operands
+    if _is_grad_enabled():
+        for tensor in (x, weight, bias, residual):
+            if tensor is not None and tensor.requires_grad:
+                return Normalize.apply(x, weight, bias, residual, (passes, mask, running))
+    return passes.forward(x, weight, bias, residual, mask, running, False)[0]
+
+
+def _without_plan(norm: Norm, operands: Operands, running: Running) -> Tensor:
+    x, weight, bias, residual, mask = operands
+    if isinstance(x, Tensor) and x.is_nested and norm.trailing:
+        return _portable.with_operator(norm, operands, running)
+    check_call(norm, operands, running)
+    if x.dtype.itemsize == 2 and autocasting(x) and _private.autocast_widens(norm.kind, x.device.type):
+        wider = None if residual is None else residual.to(torch.promote_types(residual.dtype, torch.float32))
+        return normalize(norm, Operands(x.float(), weight, bias, wider, mask), running)
+    if residual is not None and residual.dtype != x.dtype:
+        z = normalize(norm._replace(activation=None), Operands(x, weight, bias, None, mask), running)
+        return _portable.finish(norm, z, residual, _portable.with_channel_axis(mask, x))
+    if _is_compiling():
+        return _compiled.normalize(norm, operands, running)
+    if mask is not None and type(mask) is Tensor and not _private.operations_are_watched():
+        check_mask_values(mask)
+    return _portable.normalize(norm, operands, running)

@@ -1,0 +1,272 @@
+"""PyTorch's normalization layers, on normkit's kernels."""
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+
+from normkit import _settings
+from normkit._settings import Norm
+from normkit.torch import _private, _replay, functional
+from normkit.torch._dispatch import normalize
+from normkit.torch._operands import NO_RUNNING, Operands, Running
+from normkit.torch._portable import memory_format
+
+BATCH_OPTIONS = {"unbiased_running_var": True, "ghost_size": None, "renorm": None, "allow_single": False}
+
+if TYPE_CHECKING:
+    _AnyModule, _AnyNormBase = nn.Module, nn.modules.batchnorm._BatchNorm
+else:
+    _AnyModule = _AnyNormBase = object
+
+
+class Layer(_AnyModule):
+    """What all layers share. It stands before PyTorch's class among the bases."""
+
+    # Set by `convert`: the model's code may rely on the strides that PyTorch's layer gives.
+    _stock_strides = False
+    # Set by `masked`.
+    _mask_for: Callable[[Tensor], Tensor | None] | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _settings.ATTRIBUTE_CHECKS and not (value is None and isinstance(self, nn.RMSNorm)):
+            _settings.ATTRIBUTE_CHECKS[name](value)
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_mask_for"}
+
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        activation: str | None = None,
+        negative_slope: float = 0.01,
+        residual: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """activation(norm(input) + residual). Positions where `mask` is False are left out."""
+        if not isinstance(input, Tensor):
+            return self._traced(input, activation, negative_slope, residual, mask)
+        if self._stock_strides and not input.is_nested and not input.is_contiguous():
+            input = input if memory_format(input) != torch.contiguous_format else input.contiguous()
+        return self._normalize(input, activation, negative_slope, residual, mask)
+
+    def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _traced(self, x: Any, activation: str | None, slope: float, residual: Any, mask: Any) -> Any:
+        """Under `torch.fx` the layer is one node, as PyTorch's layers are."""
+        if not isinstance(x, Proxy):
+            raise TypeError(f"input must be a tensor, got {type(x).__name__}")
+        given = {"activation": activation, "negative_slope": slope, "residual": residual, "mask": mask}
+        given["negative_slope"] = slope if activation == "leaky_relu" else None
+        options = {name: value for name, value in given.items() if value is not None}
+        tracer: Any = x.tracer
+        if tracer.root is self:
+            return tracer.create_proxy("call_method", "_normalize", (self, x, activation, slope, residual, mask), {})
+        return tracer.create_proxy("call_module", tracer.path_of_module(self), (x,), options)
+
+    def _affine(self) -> tuple[Any, Any]:
+        parameters = _private.parameters(self)
+        if "weight" in parameters and "bias" in parameters:
+            return parameters["weight"], parameters["bias"]
+        return self.weight, getattr(self, "bias", None)
+
+    def _context(self, x: Tensor, mask: Tensor | None, running: Running) -> tuple[Tensor | None, Running]:
+        """The mask and the running statistics of this call, which a checkpoint's repeat must see again."""
+        if torch.compiler.is_compiling() or not _replay.may_repeat():
+            return self._mask_for(x) if mask is None and self._mask_for else mask, running
+
+        def first_run() -> tuple[Tensor | None, Running | None]:
+            supplied = self._mask_for(x) if mask is None and self._mask_for else None
+            reads = running.renorm or mask is not None or supplied is not None or getattr(self, "allow_single", False)
+            if not (running.updates and (reads or running.group is not None)):
+                return supplied, None
+            assert running.mean is not None and running.variance is not None
+            return supplied, running._replace(mean=running.mean.clone(), variance=running.variance.clone())
+
+        supplied, before = _replay.remembered(self, first_run)
+        repeated = before is not None and _private.backward_pass_id() >= 0
+        return supplied if mask is None else mask, before if before is not None and repeated else running
+
+    def __prepare_scriptable__(self) -> Self:
+        raise RuntimeError("TorchScript cannot compile normkit's layers; call normkit.torch.revert(model) first")
+
+
+class _Tracking(Layer, _AnyNormBase):
+    """Running statistics stay at least float32: in 16 bits they overflow, and small updates vanish."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.widen_statistics()
+
+    def widen_statistics(self) -> None:
+        for name in ("running_mean", "running_var"):
+            values = getattr(self, name)
+            if values is not None and values.dtype.itemsize < 4:
+                with torch.inference_mode(False):
+                    setattr(self, name, values.float())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        kept = (self.running_mean, self.running_var)
+
+        def convert(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            if converted.dtype.itemsize < 4 <= tensor.dtype.itemsize and any(tensor is values for values in kept):
+                return tensor.to(converted.device, torch.float32)
+            return converted
+
+        return super()._apply(convert, recurse)
+
+    def _statistics(self) -> tuple[Any, Any, Any]:
+        buffers = _private.buffers(self)
+        if "running_mean" in buffers and "running_var" in buffers and "num_batches_tracked" in buffers:
+            mean = buffers["running_mean"]
+            # A checkpoint loaded with assign=True, or FSDP, can narrow them without `_apply`.
+            if mean is None or mean.dtype.itemsize >= 4 or not self.training or torch.compiler.is_compiling():
+                return mean, buffers["running_var"], buffers["num_batches_tracked"]
+            self.widen_statistics()
+        return self.running_mean, self.running_var, self.num_batches_tracked
+
+
+class BatchNorm(_Tracking):
+    unbiased_running_var = True
+    ghost_size: int | None = None
+    renorm: tuple[float, float] | None = None
+    allow_single = False
+
+    def __init__(
+        self,
+        *arguments: Any,
+        unbiased_running_var: bool = True,
+        ghost_size: int | None = None,
+        renorm: tuple[float, float] | None = None,
+        allow_single: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(*arguments, **options)
+        self.unbiased_running_var, self.allow_single = unbiased_running_var, allow_single
+        self.ghost_size, self.renorm = ghost_size, renorm
+        _settings.check_renorm_has_running(renorm, self.track_running_stats)
+
+    def extra_repr(self) -> str:
+        changed = [f", {name}={getattr(self, name)}" for name, usual in BATCH_OPTIONS.items() if getattr(self, name) != usual]
+        return super().extra_repr() + "".join(changed)
+
+    def shared_with(self) -> Any:
+        """The process group whose ranks form one batch, or None."""
+        return None
+
+    def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
+        self._check_input_dim(x)
+        mean, variance, counter = self._statistics()
+        if not self.training and mean is not None:
+            norm, running = Norm("batch", self.eps, activation, slope, True), Running(mean, variance)
+        else:
+            group, renorm, ghost_size = self.shared_with(), self.renorm, self.ghost_size
+            options = (self.unbiased_running_var, ghost_size, renorm is not None, self.allow_single)
+            norm = Norm("batch", self.eps, activation, slope, False, 1, (), *options, group is not None and not ghost_size)
+            if mean is None or not self.track_running_stats:
+                running = Running(group=group if norm.sync else None)
+            else:
+                momentum = 0.0 if counter is None and self.momentum is None else self.momentum
+                running = Running(mean, variance, counter, True, momentum, renorm, group)
+        mask, running = self._context(x, mask, running)
+        return normalize(norm, Operands(x, *self._affine(), residual, mask), running)
+
+
+class BatchNorm1d(BatchNorm, nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d`, also taking `unbiased_running_var`, `ghost_size`, `renorm` and `allow_single`."""
+
+
+class BatchNorm2d(BatchNorm, nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d`, with the options of `BatchNorm1d`."""
+
+
+class BatchNorm3d(BatchNorm, nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d`, with the options of `BatchNorm1d`."""
+
+
+class SyncBatchNorm(BatchNorm, nn.SyncBatchNorm):
+    """BatchNorm over the batches of all ranks, on any back end of `torch.distributed`."""
+
+    def shared_with(self) -> Any:
+        distributed = torch.distributed
+        if not (self.training and distributed.is_available() and distributed.is_initialized()):
+            return None
+        group = self.process_group or distributed.group.WORLD
+        return group if distributed.get_world_size(group) > 1 else None
+
+
+class InstanceNorm(_Tracking):
+    def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
+        self._check_input_dim(x)
+        axis = x.dim() - _private.unbatched_rank(self)
+        if x.shape[axis] != self.num_features:
+            problem = f"expected input's size at dim={axis} to match num_features ({self.num_features}), but got: {x.shape[axis]}."
+            if self.affine:
+                raise ValueError(problem)
+            warnings.warn(f"input's size at dim={axis} does not match num_features: {problem}", stacklevel=2)
+        mean, variance, _ = self._statistics()
+        fixed = self.track_running_stats and not self.training
+        # As in PyTorch, no batches are counted, and momentum=None means no update.
+        running = Running(mean, variance, None, not fixed and mean is not None, self.momentum or 0.0)
+        mask, running = self._context(x, mask, running)
+        if axis == 0:
+            x, residual, mask = [t.unsqueeze(0) if isinstance(t, Tensor) else t for t in (x, residual, mask)]
+        norm = Norm("instance", self.eps, activation, slope, fixed)
+        y = normalize(norm, Operands(x, *self._affine(), residual, mask), running)
+        return y.squeeze(0) if axis == 0 else y
+
+
+class InstanceNorm1d(InstanceNorm, nn.InstanceNorm1d):
+    """`torch.nn.InstanceNorm1d`."""
+
+
+class InstanceNorm2d(InstanceNorm, nn.InstanceNorm2d):
+    """`torch.nn.InstanceNorm2d`. Channels-last input gives channels-last output."""
+
+
+class InstanceNorm3d(InstanceNorm, nn.InstanceNorm3d):
+    """`torch.nn.InstanceNorm3d`. Channels-last input gives channels-last output."""
+
+
+class GroupNorm(Layer, nn.GroupNorm):
+    """`torch.nn.GroupNorm`."""
+
+    def __init__(self, num_groups: int, num_channels: int, *arguments: Any, **options: Any) -> None:
+        _settings.check_groups(num_groups, num_channels)
+        super().__init__(num_groups, num_channels, *arguments, **options)
+
+    def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
+        mask, _ = self._context(x, mask, NO_RUNNING)
+        norm = Norm("group", self.eps, activation, slope, False, self.num_groups)
+        return normalize(norm, Operands(x, *self._affine(), residual, mask), NO_RUNNING)
+
+
+class LayerNorm(Layer, nn.LayerNorm):
+    """`torch.nn.LayerNorm`."""
+
+    def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
+        norm = Norm("layer", self.eps, activation, slope, False, 1, tuple(self.normalized_shape))
+        return normalize(norm, Operands(x, *self._affine(), residual, mask), NO_RUNNING)
+
+
+class RMSNorm(Layer, nn.RMSNorm):
+    """`torch.nn.RMSNorm`."""
+
+    def forward(self, x: Tensor, **options: Any) -> Tensor:  # type: ignore[override]
+        return Layer.forward(self, x, **options)
+
+    def _affine(self) -> tuple[Any, Any]:
+        parameters = _private.parameters(self)
+        return parameters["weight"] if "weight" in parameters else self.weight, None
+
+    def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
+        eps = functional.default_rms_eps(x) if self.eps is None else self.eps
+        norm = Norm("rms", eps, activation, slope, False, 1, tuple(self.normalized_shape))
+        return normalize(norm, Operands(x, *self._affine(), residual, mask), NO_RUNNING)

@@ -1,0 +1,141 @@
+"""Every private PyTorch interface that normkit calls. `tests/test_private.py` checks each."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _module
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+BatchNormBase = nn.modules.batchnorm._BatchNorm
+InstanceNormBase = nn.modules.instancenorm._InstanceNorm
+
+transforms_active = torch._C._are_functorch_transforms_active
+backward_pass_id = torch._C._current_graph_task_id  # -1 outside a backward pass
+next_node_number = torch._C._autograd._get_sequence_nr
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_tracing_state = torch._C._get_tracing_state
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+any_autocast = torch._C._is_any_autocast_enabled
+
+
+def differentiating_forward() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return transforms_active() or forward_ad._current_level >= 0
+
+
+def operations_are_watched() -> bool:
+    """Whether something needs to see PyTorch operations, and would miss a kernel."""
+    return bool(transforms_active() or forward_ad._current_level >= 0 or _dispatch_modes() or _tracing_state())
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for the batched and the all-zero gradients that autograd may hand to a backward pass."""
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def running_node_number() -> int:
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else int(node._sequence_nr())
+
+
+def unpack_hook() -> Callable[..., Any] | None:
+    """The innermost hook on saved tensors. Each non-reentrant checkpoint has its own."""
+    hooks = _saved_tensor_hooks(False)
+    return None if hooks is None else hooks[1]
+
+
+def inside_function_forward() -> bool:
+    """Whether an autograd function's forward is running, as it is for a reentrant checkpoint."""
+    return not _forward_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+_AUTOCAST_RULES = {
+    (kind, device)
+    for kind in ("batch", "instance", "group", "layer", "rms")
+    for device in ("cpu", "cuda", "mps", "xpu")
+    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{kind}_norm", f"Autocast{device.upper()}")  # type: ignore[arg-type]
+}
+
+
+def autocast_widens(kind: str, device_type: str) -> bool:
+    """Whether autocast has a rule for a norm. Every such rule says float32."""
+    return (kind, device_type) in _AUTOCAST_RULES
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[Callable[[Tensor], Tensor | None]]:
+    """Suspend `torch.func`. Gives a function for a tensor's plain value: None if `vmap` batches it."""
+    functorch = torch._C._functorch
+
+    def plain(tensor: Tensor) -> Tensor | None:
+        while functorch.is_functorch_wrapped_tensor(tensor):
+            if functorch.is_batchedtensor(tensor):
+                return None
+            tensor = functorch.get_unwrapped(tensor)
+        return tensor
+
+    with torch._C._DisableFuncTorch():
+        yield plain
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def sum_over_ranks(tensor: Tensor, group: Any) -> Tensor:
+    """An all-reduce that autograd and the compiler can both follow."""
+    from torch.distributed import _functional_collectives as collectives
+
+    return collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group))
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def surely(condition: bool) -> bool:
+    """While compiling: whether a condition on sizes holds for all sizes that the graph will meet."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module does anything besides running its class's `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+        or module._compiled_call_impl is not None
+    )
+
+
+def parameters(module: nn.Module) -> dict[str, Any]:
+    """By name, without the microsecond that each attribute lookup costs."""
+    return module._parameters
+
+
+def buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def unbatched_rank(instance_norm: Any) -> int:
+    return int(instance_norm._get_no_batch_dim())
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """Submodules by name, repeated ones included."""
+    return module._modules
