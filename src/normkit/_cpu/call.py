@@ -5,6 +5,7 @@ of its `Variant` read the same way, but are constants of the compiled code.
 """
 
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
@@ -31,6 +32,7 @@ class Variant(NamedTuple):
     adds_residual: bool
     keeps_bits: bool
     parks_gradient: bool  # the sums' pass stores the activation's gradient in `dz` for the next pass
+    writes_dresidual: bool
     masked: bool
     centred: bool
 
@@ -41,22 +43,22 @@ class Variant(NamedTuple):
 
 # Element types: a name, or the field of `Variant` that holds one.
 ADDRESSES = {
+    "work": "float64",
     "x": "dtype",
     "out": "dtype",  # y, or dx
-    "residual": "dtype",
-    "dy": "dtype",
-    "dz": "dtype",
+    "residual": "dtype",  # may be y
     "mask": "bool",
     "bits": "bool",
     "gamma": "parameter_dtype",
     "beta": "parameter_dtype",
-    "dgamma": "parameter_dtype",
-    "dbeta": "parameter_dtype",
+    "statistics": "float64",
     "running_mean": "running_dtype",
     "running_var": "running_dtype",
     "counter": "int64",
-    "statistics": "float64",
-    "work": "float64",
+    "dy": "dtype",  # may be dx
+    "dz": "dtype",  # the residual's gradient, or else dx
+    "dgamma": "parameter_dtype",
+    "dbeta": "parameter_dtype",
 }
 ALIASES = {"real_work": ("work", "real")}
 STEP_NUMBERS = ("updates", "momentum", "r_max", "d_max")
@@ -64,12 +66,23 @@ PLAN_NUMBERS = ("eps", "negative_slope")
 PLAN_INTEGERS = (
     *("blocks", "rows", "extra_rows", "groups", "members", "span", "channels"),
     *("fixed", "extended", "unbiased", "averaged", "renorm", "single_uses_running"),
-    *("workers", "tile_groups", "strips", "pieces", "splits_span", "repeat", "fold", "streams"),
+    *("workers", "tile_groups", "strips", "pieces", "splits_span", "repeat", "fold", "streams", "reduce_ahead", "write_ahead"),
     *("shares_partials", "reals_per_double", "plane", "totals_plane", "worker_stride", "partials_start"),
 )
 _SLOTS = {name: slot for slot, name in enumerate((*ADDRESSES, *STEP_NUMBERS, *PLAN_NUMBERS, *PLAN_INTEGERS))}
 
-pack_step = struct.Struct(f"{len(ADDRESSES)}Q{len(STEP_NUMBERS)}d").pack
+
+
+def _packer(*given: str) -> Callable[..., bytes]:
+    """Packs the named fields, in the record's order, and zeros for the rest."""
+    codes = dict.fromkeys(ADDRESSES, "Q") | dict.fromkeys(STEP_NUMBERS, "d")
+    assert list(given) == [name for name in codes if name in given]
+    return struct.Struct("".join(code if name in given else "8x" for name, code in codes.items())).pack
+
+
+_SHARED = ("work", "x", "out", "residual", "mask", "bits", "gamma", "beta", "statistics")
+pack_forward = _packer(*_SHARED, "running_mean", "running_var", "counter", *STEP_NUMBERS)
+pack_backward = _packer(*_SHARED, "dy", "dz", "dgamma", "dbeta")
 
 
 def pack_plan(**fields: float) -> bytes:

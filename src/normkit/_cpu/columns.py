@@ -10,9 +10,7 @@ from normkit._cpu.machine import LANES
 from normkit._cpu.memory import Pointer, filled, load, store
 from normkit._cpu.simd import Flags, Vector, first_lanes, fma, widen
 from normkit._cpu.tiles import CENTRE, INTERCEPT, SCALE, SHIFT, SLOPE, Tile, sums_of, table_of
-
-# Sums stay in registers for this many lines.
-BAND = 8
+from normkit._cpu.tiling import BAND
 
 
 @piece
@@ -55,11 +53,11 @@ def sum_moments(call: Call, tile: Tile) -> None:
         bottom, size = (min(top + BAND, whole_lines), width) if top < whole_lines else (lines, last_width)
         for column in range(0, size, LANES):
             count = min(size - column, LANES)
-            pivot = load(table, CENTRE * call.plane + column, LANES)
-            plain = squares = filled(sums, 0.0)
+            _, unit, shift = _affine(call, table, column)
+            plain = squares = filled(table, 0.0)
             for line in range(top, bottom):
                 index, keep = first + line * step + column, _counted(call, tile, line, count)
-                plain, squares = add_moments(call, index, count, keep, pivot, plain, squares)
+                plain, squares = add_moments(call, index, count, keep, unit, shift, plain, squares)
             _add_to_sums(call, sums, column, plain, squares)
         top = bottom
 

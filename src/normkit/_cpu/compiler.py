@@ -1,6 +1,7 @@
-"""How kernels are compiled and cached."""
+"""How kernels are compiled and cached. The only file that reaches into Numba's private parts."""
 
 import contextlib
+import copy
 import functools
 import hashlib
 from collections.abc import Callable
@@ -9,17 +10,66 @@ from types import FunctionType
 from typing import Any
 
 import numba
+from llvmlite import binding
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.extending import overload
 
 from normkit._cpu.call import Variant
 from normkit._cpu.machine import FEATURES
 
-_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+class _PieceLibrary(JITCodeLibrary):
+    """Code that is only ever linked into a kernel, so is neither optimized nor turned into machine code."""
+
+    @property
+    def codegen(self) -> Any:
+        # Numba would write the address of a Python environment into the machine code.
+        codegen = copy.copy(self._codegen)
+        codegen.set_env = lambda name, environment: None
+        return codegen
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _KernelLibrary(JITCodeLibrary):
+    """Optimized once, without the loop passes: the vectors are explicit, and copies of loops only cost time."""
+
+    def _optimize_final_module(self) -> None:
+        tuning = binding.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+        builder = binding.create_pass_builder(self._codegen._tm, tuning)
+        builder.getModulePassManager().run(self._final_module, builder)
+
+
+def _pipeline(library: type) -> type:
+    class Pipeline(Compiler):
+        def compile_extra(self, function: Any) -> Any:
+            self.state.library = library(self.state.targetctx.codegen(), function.__qualname__)
+            self.state.library.enable_object_caching()
+            return super().compile_extra(function)
+
+    return Pipeline
+
+
+KERNEL_OPTIONS = {"error_model": "numpy", "pipeline_class": _pipeline(_KernelLibrary)}
+_PIECE_OPTIONS = {
+    "error_model": "numpy",
+    "pipeline_class": _pipeline(_PieceLibrary),
+    **dict.fromkeys(("forceinline", "no_cpython_wrapper", "no_cfunc_wrapper", "no_rewrites"), True),
+}
 
 
 def piece(function: Callable[..., Any]) -> Any:
     """A part of a kernel, inlined into its caller."""
-    return numba.njit(function, forceinline=True, **_OPTIONS)
+    return numba.njit(function, **_PIECE_OPTIONS)
 
 
 def by_variant(choose: Callable[[Variant], Any]) -> Any:
@@ -31,7 +81,7 @@ def by_variant(choose: Callable[[Variant], Any]) -> Any:
     def chosen(call: Any, *arguments: Any) -> Any:
         raise TypeError("this function exists only inside kernels")
 
-    @overload(chosen, strict=False, jit_options={"forceinline": True, **_OPTIONS})
+    @overload(chosen, strict=False, jit_options=_PIECE_OPTIONS)
     def select(call: Any, *arguments: Any) -> Any:
         return choose(call.variant).py_func
 
@@ -59,3 +109,10 @@ def compile_cached(function: Any, signature: Any, decorator: Callable[..., Any],
     with contextlib.suppress(Exception):
         return decorator(signature, cache=True, **options)(named)
     return decorator(signature, **options)(named)
+
+
+def thread_count_reader() -> Callable[[], int]:
+    """`numba.get_num_threads` for a pool that has started, without the two locks that it takes."""
+    from numba.np.ufunc import parallel
+
+    return parallel._get_num_threads

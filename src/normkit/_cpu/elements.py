@@ -7,16 +7,17 @@ place among the gate bits. Before the activation, z = (x - centre) * scale + shi
 from normkit._cpu.activations import activate, activation_gradient, gate_closed, through_gate
 from normkit._cpu.call import Call
 from normkit._cpu.compiler import by_variant, piece
-from normkit._cpu.memory import append_bits, load, present, read_bits, store, stream
-from normkit._cpu.simd import Flags, Vector, fma, where, widen
+from normkit._cpu.memory import append_bits, load, prefetch, present, read_bits, store, stream
+from normkit._cpu.simd import Flags, Vector, fma, where
 
 
 @piece
 def add_moments(
-    call: Call, index: int, count: int, keep: Flags, pivot: Vector, sums: Vector, squares: Vector
+    call: Call, index: int, count: int, keep: Flags, unit: Vector, offset: Vector, sums: Vector, squares: Vector
 ) -> tuple[Vector, Vector]:
-    """Sums are of the distance from a nearby value, in float64, so a large mean cancels nothing."""
-    distance = widen(where(keep, load(call.x, index, count) - pivot, 0.0))
+    """Sums of x * unit + offset: the distance from a pivot near the mean, so a large mean cancels nothing."""
+    prefetch(call.x, index + call.reduce_ahead)
+    distance = where(keep, fma(load(call.x, index, count), unit, offset), 0.0)
     return sums + distance, fma(distance, distance, squares)
 
 
@@ -24,8 +25,10 @@ def add_moments(
 def write_output(
     call: Call, index: int, count: int, keep: Flags, bit: int, centre: Vector, scale: Vector, shift: Vector
 ) -> None:
+    prefetch(call.x, index + call.write_ahead)
     z = fma(load(call.x, index, count) - centre, scale, shift)
     if call.adds_residual:
+        prefetch(call.residual, index + call.reduce_ahead)
         z += load(call.residual, index, count)
     if call.keeps_bits and present(call.bits):
         append_bits(call.bits, bit, gate_closed(call, z))
@@ -53,11 +56,14 @@ def read_gradient(
     call: Call, index: int, count: int, keep: Flags, bit: int, centre: Vector, scale: Vector, shift: Vector
 ) -> tuple[Vector, Vector]:
     """dz and x - centre, for the gradient sums."""
+    prefetch(call.x, index + call.reduce_ahead)
+    prefetch(call.dy, index + call.reduce_ahead)
     centred = load(call.x, index, count) - centre
     dz = _gradient(call, index, count, bit, fma(centred, scale, shift))
     if call.masked:
         dz, centred = where(keep, dz, 0.0), where(keep, centred, 0.0)
     if call.parks_gradient:
+        prefetch(call.dz, index + call.reduce_ahead)
         store(call.dz, index, count, dz)
     return dz, centred
 
@@ -75,11 +81,17 @@ def write_gradient(
     intercept: Vector,
 ) -> None:
     """dx = dz * scale + (x - centre) * slope + intercept."""
+    prefetch(call.x, index + call.write_ahead)
+    if not (call.parks_gradient and call.shares_partials):
+        prefetch(call.dy, index + call.write_ahead)
     centred = load(call.x, index, count) - centre
     if call.parks_gradient:
+        prefetch(call.dz, index + call.reduce_ahead)
         dz = load(call.dz, index, count)
     else:
         dz = _gradient(call, index, count, 0, fma(centred, scale, shift))
     # With fixed statistics dx does not depend on x, even where x is infinite.
     dx = dz * scale if call.fixed else fma(dz, scale, fma(centred, slope, intercept))
-    stream(call.out, index, count, where(keep, dx, 0.0) if call.masked else dx, call.streams != 0)
+    # Where dz was parked in dx, the lines are in cache already.
+    bypass = call.streams != 0 and not (call.parks_gradient and not call.writes_dresidual)
+    stream(call.out, index, count, where(keep, dx, 0.0) if call.masked else dx, bypass)

@@ -15,6 +15,7 @@ def _features() -> frozenset[str]:
 
 FEATURES = _features()
 X86 = platform.machine().lower() in ("x86_64", "amd64")
+AVX = "avx" in FEATURES
 AVX512 = {"avx512bw", "avx512vl"} <= FEATURES
 CONVERTS_BFLOAT16 = AVX512 and "avx512bf16" in FEATURES
 CONVERTS_FLOAT16 = not X86 or "f16c" in FEATURES

@@ -6,11 +6,11 @@
 import operator
 from typing import Any, TypeAlias
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from normkit._cpu.machine import AVX512, CONVERTS_BFLOAT16, LANES, X86
+from normkit._cpu.machine import AVX, AVX512, CONVERTS_BFLOAT16, LANES
 from normkit._cpu.simd import (
     DOUBLES,
     FLAGS,
@@ -26,9 +26,12 @@ from normkit._cpu.simd import (
 
 Pointer: TypeAlias = Any
 
+binding.initialize_native_asmparser()  # for the one instruction in `_emit_stream`
+
 BYTE, SHORT, INT, LONG = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 SINGLE, DOUBLE = ir.FloatType(), ir.DoubleType()
 _STORED = {"float64": DOUBLE, "float32": SINGLE, "bfloat16": SHORT, "float16": SHORT, "bool": BYTE, "int64": LONG}
+_BITS = {"double": 64, "float": 32, "i16": 16}
 _LOADED = {"float64": DOUBLES, "bool": FLAGS}
 _SCALARS = {"bool": types.boolean, "int64": types.int64}
 
@@ -154,11 +157,9 @@ def filled(_: Any, pointer: Any, value: Any) -> Emitter:
 
 
 def _whole_or_masked(builder: Any, count: Any, whole: Any, masked: Any) -> None:
-    """Masked access costs nothing extra on AVX-512. Elsewhere it is kept for the tail."""
+    """Masked access is kept for the tail: it is slow without AVX-512, and slower than plain access with it."""
     if isinstance(count, ir.Constant) and count.constant == LANES:
         whole()
-    elif AVX512:
-        masked()
     else:
         with builder.if_else(builder.icmp_signed("==", count, LONG(LANES)), likely=True) as (full, tail):
             with full:
@@ -207,6 +208,21 @@ def store(_: Any, pointer: Any, index: Any, count: Any, vector: Any) -> Emitter:
     return types.void(pointer, types.int64, types.int64, vector), emit
 
 
+def _emit_stream(builder: Any, address: Any, raw: Any) -> None:
+    """As assembly, because LLVM drops the non-temporal hint when it merges this store with its neighbour."""
+    if not AVX:
+        builder.store(raw, address, align=1)
+        return
+    register = ir.VectorType(LONG, 8 if AVX512 else 4)
+    words = ir.VectorType(LONG, LANES * _BITS[str(raw.type.element)] // 64)
+    raw, address = builder.bitcast(raw, words), builder.bitcast(address, register.as_pointer())
+    kind = ir.FunctionType(ir.VoidType(), [address.type, register])
+    for part in range(words.count // register.count):
+        lanes = range(part * register.count, (part + 1) * register.count)
+        value = builder.shuffle_vector(raw, raw, ir.Constant(ir.VectorType(INT, register.count), list(lanes)))
+        builder.asm(kind, "vmovntdq $1, ($0)", "r,v" if AVX512 else "r,x", [builder.gep(address, [LONG(part)]), value], True)
+
+
 @intrinsic
 def stream(_: Any, pointer: Any, index: Any, count: Any, vector: Any, bypass: Any) -> Emitter:
     """`store`; with `bypass`, whole cache lines go straight to memory without being read first."""
@@ -215,13 +231,12 @@ def stream(_: Any, pointer: Any, index: Any, count: Any, vector: Any, bypass: An
         address = _vector_address(builder, pointer, *values[:2])
         raw = _encode(builder, pointer.element, values[3])
         misfit = builder.or_(
-            builder.and_(builder.ptrtoint(address, LONG), LONG(63)), builder.xor(values[2], LONG(LANES))
+            builder.and_(builder.ptrtoint(address, LONG), LONG(63 if AVX512 else 31)), builder.xor(values[2], LONG(LANES))
         )
         direct = builder.and_(values[4], builder.icmp_unsigned("==", misfit, LONG(0)))
         with builder.if_else(direct) as (past_cache, through_cache):
             with past_cache:
-                written = builder.store(raw, address, align=64)
-                written.set_metadata("nontemporal", builder.module.add_metadata([INT(1)]))
+                _emit_stream(builder, address, raw)
             with through_cache:
                 _emit_store(builder, address, raw, values[2])
 
@@ -233,7 +248,7 @@ def finish_streaming(_: Any) -> Emitter:
     """Make streamed stores visible to other threads."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        if X86:
+        if AVX:
             call_llvm(builder, "llvm.x86.sse.sfence", ir.VoidType(), [])
 
     return types.void(), emit

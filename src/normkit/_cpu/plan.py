@@ -13,8 +13,8 @@ import numba
 import numpy as np
 
 from normkit._cpu import kernels
-from normkit._cpu.call import CORRECT, FINISH, MERGE, REDUCE, WRITE, CallType, Variant, pack_plan, pack_step
-from normkit._cpu.compiler import compile_cached
+from normkit._cpu.call import CORRECT, FINISH, MERGE, REDUCE, WRITE, CallType, Variant, pack_backward, pack_forward, pack_plan
+from normkit._cpu.compiler import KERNEL_OPTIONS, compile_cached
 from normkit._cpu.machine import CONVERTS_FLOAT16, LANES
 from normkit._cpu.memory import BIT_SLACK
 from normkit._cpu.threads import run, usable_threads
@@ -23,6 +23,7 @@ from normkit._cpu.tiling import choose_tiling
 from normkit._layout import Job
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+_ALL_STEPS = REDUCE | MERGE | CORRECT | WRITE | FINISH
 _COSTLY_ACTIVATIONS = ("silu", "gelu")
 
 
@@ -33,7 +34,7 @@ def supports(*dtypes: str) -> bool:
 @functools.cache
 def compiled_kernel(direction: str, variant: Variant) -> Any:
     signature = numba.void(CallType(variant), numba.int64, numba.int64)
-    compiled = compile_cached(getattr(kernels, direction), signature, numba.cfunc, error_model="numpy")
+    compiled = compile_cached(getattr(kernels, direction), signature, numba.cfunc, **KERNEL_OPTIONS)
     kernel: Any = _KERNEL(compiled.address)
     kernel.address, kernel.compiled = compiled.address, compiled
     return kernel
@@ -46,10 +47,9 @@ class _WorkArea(threading.local):
     address = 0
 
     def reserve(self, size: int) -> int:
-        if size > self.size:
-            memory = np.zeros(size + 8)
-            self.doubles = memory[-memory.ctypes.data % 64 // 8 :]
-            self.size, self.address = size, self.doubles.ctypes.data
+        memory = np.zeros(size + 8)
+        self.doubles = memory[-memory.ctypes.data % 64 // 8 :]
+        self.size, self.address = size, self.doubles.ctypes.data
         return self.address
 
 
@@ -70,6 +70,8 @@ class Plan:
         self.two_passes = not job.fixed and (tiling.pieces > 1 or job.sync)
         self.bit_bytes = (job.layout.size + self.workers * BIT_SLACK) // 8 + 1 if job.keeps_bits else 0
         self.parks_gradient = job.writes_dresidual or job.activation in _COSTLY_ACTIVATIONS
+        self.one_entry = self.workers == 1 and not self.two_passes
+        self.always_reduces = self.parks_gradient or not job.fixed
         self.tiles_write_parameters = tiling.order == "rows" and tiling.pieces > 1
         self.variant = Variant(
             tiling.order,
@@ -80,6 +82,7 @@ class Plan:
             job.residual,
             job.keeps_bits,
             self.parks_gradient,
+            job.writes_dresidual,
             job.masked,
             job.centred,
         )
@@ -105,7 +108,7 @@ class Plan:
 
     @functools.cached_property
     def forward_kernel(self) -> Any:
-        return compiled_kernel("forward", self.variant._replace(parks_gradient=False))
+        return compiled_kernel("forward", self.variant._replace(parks_gradient=False, writes_dresidual=False))
 
     @functools.cached_property
     def backward_kernel(self) -> Any:
@@ -114,62 +117,52 @@ class Plan:
 
     def forward(
         self,
-        addresses: list[int],
+        addresses: tuple[int, ...],
         updates: bool,
         momentum: float | None,
         renorm: tuple[float, float] | None,
         exchange: Callable[[], None] | None = None,
     ) -> None:
-        """`residual` may be `y`. `exchange` runs once the batch's moments are in `statistics`."""
-        x, y, residual, mask, bits, gamma, beta, statistics, running_mean, running_var, counter = addresses
-        record = pack_step(
-            x, y, residual, 0, 0, mask, bits, gamma, beta, 0, 0, running_mean, running_var, counter, statistics,
-            _work.reserve(self.work_size), updates, -1 if momentum is None else momentum, *(renorm or (1, 0)),
-        ) + self.record  # fmt: skip
+        """`addresses` are those of `pack_forward`. `exchange` runs once the batch's moments are known."""
+        work = _work.address if _work.size >= self.work_size else _work.reserve(self.work_size)
+        r_max, d_max = renorm or (1.0, 0.0)
+        record = pack_forward(work, *addresses, updates, -1.0 if momentum is None else momentum, r_max, d_max) + self.record
         kernel, workers = self.forward_kernel, self.workers
+        if self.one_entry:
+            kernel(record, CORRECT | WRITE if self.job.fixed else _ALL_STEPS, 0)
+            return
         if self.job.fixed:
             kernel(record, CORRECT, 0)
             run(kernel, record, WRITE, workers)
-            return
-        if self.two_passes:
+        elif self.two_passes:
             run(kernel, record, REDUCE, workers)
             kernel(record, MERGE, 0)
             if exchange is not None:
                 exchange()
             kernel(record, CORRECT, 0)
             run(kernel, record, WRITE, workers)
-        elif workers == 1:
-            kernel(record, REDUCE | MERGE | CORRECT | WRITE | FINISH, 0)
-            return
         else:
             run(kernel, record, REDUCE | MERGE | CORRECT | WRITE, workers)
         if updates:
             kernel(record, FINISH, 0)
 
-    def backward(
-        self,
-        addresses: list[int],
-        exchange: Callable[[np.ndarray], None] | None = None,
-    ) -> None:
-        """`dy` may be `dx`. `exchange` adds the other ranks' gradient sums to ours, in place."""
-        x, dy, dx, residual, dresidual, mask, bits, gamma, beta, statistics, dgamma, dbeta = addresses
-        record = pack_step(
-            x, dx, residual, dy, dresidual or dx, mask, bits, gamma, beta, dgamma, dbeta, 0, 0, 0, statistics,
-            _work.reserve(self.work_size), 0, 0, 0, 0,
-        ) + self.record  # fmt: skip
+    def backward(self, addresses: tuple[int, ...], exchange: Callable[[np.ndarray], None] | None = None) -> None:
+        """`addresses` are those of `pack_backward`. `exchange` adds the other ranks' sums to ours, in place."""
+        work = _work.address if _work.size >= self.work_size else _work.reserve(self.work_size)
+        record = pack_backward(work, *addresses) + self.record
         kernel, workers = self.backward_kernel, self.workers
-        finish = FINISH if (dgamma or dbeta) and not self.tiles_write_parameters else 0
-        if self.two_passes:
+        wants_parameters = addresses[-2] or addresses[-1]
+        finish = FINISH if wants_parameters and not self.tiles_write_parameters else 0
+        steps = REDUCE | WRITE if wants_parameters or self.always_reduces else WRITE
+        if self.one_entry:
+            kernel(record, steps | finish, 0)
+        elif self.two_passes:
             run(kernel, record, REDUCE, workers)
             kernel(record, MERGE | finish, 0)
             if exchange is not None:
                 sums = _work.doubles[self.partials_start :][: self.job.layout.statistics * PARTIAL_SIZE]
                 exchange(sums.reshape(-1, PARTIAL_SIZE)[:, :2])
             run(kernel, record, WRITE, workers)
-            return
-        steps = WRITE if self.job.fixed and not (finish or self.parks_gradient) else REDUCE | WRITE
-        if workers == 1:
-            kernel(record, steps | finish, 0)
         else:
             run(kernel, record, steps, workers)
             kernel(record, finish, 0)

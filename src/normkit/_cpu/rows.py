@@ -8,10 +8,10 @@ from normkit._cpu.call import Call
 from normkit._cpu.compiler import piece
 from normkit._cpu.elements import add_moments, read_gradient, write_gradient, write_output
 from normkit._cpu.machine import LANES
-from normkit._cpu.memory import Pointer, filled, load, present, rounded, store
+from normkit._cpu.memory import Pointer, filled, load, present, store
 from normkit._cpu.runs import STRETCH
 from normkit._cpu.simd import Vector, first_lanes, fma, total, widen
-from normkit._cpu.statistics import gradient_line, record_moments, standardizer
+from normkit._cpu.statistics import ATTEMPTS, gradient_line, record_moments, standardizer
 from normkit._cpu.tiles import PARTIAL_SIZE, Tile, partials_of, table_of, totals_of
 
 # The gradients of gamma and beta move from float32 to float64 after this many rows.
@@ -30,17 +30,21 @@ def find_moments(call: Call, tile: Tile) -> None:
     partials = partials_of(call, tile.statistic, tile.piece, tile.worker)
     for row in range(tile.groups):
         start, partial = (tile.group + row) * call.span + tile.start, partials + row * PARTIAL_SIZE
-        pivot = call.x[start] if call.centred else 0.0
-        for _ in range(2):
-            pivots = filled(call.x, pivot)
-            plain = squares = filled(partials, 0.0)
-            for offset in range(0, tile.length, LANES):
-                count = min(tile.length - offset, LANES)
-                keep = first_lanes(count)
-                plain, squares = add_moments(call, start + offset, count, keep, pivots, plain, squares)
-            if record_moments(call, partial, float(tile.length), pivot, total(plain), total(squares)):
+        unit, shift = 1.0, -call.x[start] if call.centred else 0.0
+        for _ in range(ATTEMPTS):
+            units, shifts = filled(call.x, unit), filled(call.x, shift)
+            row_plain = row_squares = 0.0
+            for stretch in range(0, tile.length, STRETCH):
+                plain = squares = filled(call.x, 0.0)
+                for offset in range(stretch, min(stretch + STRETCH, tile.length), LANES):
+                    count = min(tile.length - offset, LANES)
+                    keep = first_lanes(count)
+                    plain, squares = add_moments(call, start + offset, count, keep, units, shifts, plain, squares)
+                row_plain += total(plain) if call.centred else 0.0
+                row_squares += total(squares)
+            accurate, unit, shift = record_moments(call, partial, float(tile.length), unit, shift, row_plain, row_squares)
+            if accurate:
                 break
-            pivot = rounded(call.real_work, partial[1])
 
 
 @piece

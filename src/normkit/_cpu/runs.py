@@ -8,8 +8,8 @@ from normkit._cpu.memory import Pointer, filled, load
 from normkit._cpu.simd import Flags, Vector, first_lanes, fma, total
 from normkit._cpu.tiles import CENTRE, INTERCEPT, SCALE, SHIFT, SLOPE, Tile, sums_of, table_of
 
-# Gradient sums move from float32 to float64 after this many elements, however long the run.
-STRETCH = 64 * LANES
+# Sums move from float32 to float64 after this many elements, however long the run.
+STRETCH = 32 * LANES
 
 
 @piece
@@ -37,14 +37,15 @@ def sum_moments(call: Call, tile: Tile) -> None:
     for row in range(tile.row, tile.row + tile.rows):
         for channel in range(tile.groups * call.members):
             start = _run_start(call, tile, row, channel)
-            pivot = filled(table, table[CENTRE * call.plane + channel])
-            plain = squares = filled(sums, 0.0)
-            for offset in range(0, tile.length, LANES):
-                count = min(tile.length - offset, LANES)
-                keep = _counted(call, tile, row, offset, count)
-                plain, squares = add_moments(call, start + offset, count, keep, pivot, plain, squares)
-            sums[channel] += total(plain)
-            sums[call.plane + channel] += total(squares)
+            _, unit, shift = _affine(call, table, channel)
+            for stretch in range(0, tile.length, STRETCH):
+                plain = squares = filled(table, 0.0)
+                for offset in range(stretch, min(stretch + STRETCH, tile.length), LANES):
+                    count = min(tile.length - offset, LANES)
+                    keep = _counted(call, tile, row, offset, count)
+                    plain, squares = add_moments(call, start + offset, count, keep, unit, shift, plain, squares)
+                sums[channel] += total(plain)
+                sums[call.plane + channel] += total(squares)
 
 
 @piece

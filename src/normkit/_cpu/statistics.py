@@ -9,7 +9,10 @@ from normkit._cpu.tiles import PARTIAL_SIZE, partials_of
 from normkit._layout import COUNT, GAIN, MEAN, OFFSET, VARIANCE
 
 # A pivot this many variances from the mean costs digits, so the sums are taken again around the mean.
-FAR = 256.0
+FAR = 64.0
+# Where squares overflow float32, the sums are taken again in this unit.
+SMALL_UNIT = 2.0**-70
+ATTEMPTS = 3
 
 
 @piece
@@ -26,14 +29,22 @@ def count_of(call: Call, statistic: int) -> float:
 
 
 @piece
-def record_moments(call: Call, partial: Pointer, count: float, pivot: float, total: float, squares: float) -> bool:
-    """Turn sums around a pivot into count, mean and M2. False if the pivot was too far off."""
+def record_moments(
+    call: Call, partial: Pointer, count: float, unit: float, offset: float, total: float, squares: float
+) -> tuple[bool, float, float]:
+    """Turn sums of x * unit + offset into count, mean and M2.
+
+    Returns whether they are accurate, and the unit and offset for another attempt.
+    """
     distance = total * (1 / max(count, 1.0)) if call.centred else 0.0
     m2 = squares - total * distance if call.centred else squares
+    size = 1.0 if unit == 1 else 1 / SMALL_UNIT
     partial[0] = count
-    partial[1] = pivot + distance
-    partial[2] = 0.0 if m2 < 0 else m2
-    return not squares > FAR * m2
+    partial[1] = (distance - offset) * size
+    partial[2] = 0.0 if m2 < 0 else m2 * size * size
+    if squares == math.inf and unit == 1:
+        return False, SMALL_UNIT, offset * SMALL_UNIT
+    return not squares > FAR * m2, unit, rounded(call.real_work, offset - distance)
 
 
 @piece

@@ -10,7 +10,7 @@ from normkit._cpu.compiler import by_variant, piece
 from normkit._cpu.machine import LANES
 from normkit._cpu.memory import Pointer, filled, load, present, store
 from normkit._cpu.simd import first_lanes, total, where
-from normkit._cpu.statistics import gradient_line, record_moments, standardizer
+from normkit._cpu.statistics import ATTEMPTS, gradient_line, record_moments, standardizer
 from normkit._cpu.tiles import (
     CENTRE,
     INTERCEPT,
@@ -102,33 +102,34 @@ _positions = by_variant(lambda variant: _counted_positions if variant.masked els
 
 @piece
 def find_moments(call: Call, tile: Tile) -> None:
-    pivots, sums = table_of(call, tile.worker) + CENTRE * call.plane, sums_of(call, tile.worker)
+    table, sums = table_of(call, tile.worker), sums_of(call, tile.worker)
+    units, offsets = table + SCALE * call.plane, table + SHIFT * call.plane
     partials = partials_of(call, tile.statistic, tile.piece, tile.worker)
     size = call.members * call.repeat
     positions, row, place = _positions(call, tile)
+    # The first pivot is the first counted element.
     sample = call.x + ((row * call.groups + tile.group) * call.members * call.span + place)
-    for attempt in range(2):
-        for group in range(tile.groups):
-            pivot = partials[group * PARTIAL_SIZE + 1] if attempt else 0.0
-            if positions and not attempt:
-                pivot = sample[group * call.members * call.span]
-            _fill(pivots, group * size, size, pivot)
-        _unfold(call, pivots, tile.groups * size)
+    _fill(units, 0, tile.groups * size, 1.0)
+    for group in range(tile.groups):
+        _fill(offsets, group * size, size, -sample[group * call.members * call.span] if positions else 0.0)
+    for _ in range(ATTEMPTS):
+        _unfold(call, units, tile.groups * size)
+        _unfold(call, offsets, tile.groups * size)
         _clear_sums(call, sums, tile.groups * size)
         _sum_moments(call, tile)
         _fold_sums(call, sums, tile.groups * size)
-        accurate = True
+        all_accurate = True
         for group in range(tile.groups):
-            first = group * size
-            accurate &= record_moments(
-                call,
-                partials + group * PARTIAL_SIZE,
-                positions * call.members,
-                pivots[first],
-                _add_up(sums, first, size),
-                _add_up(sums, call.plane + first, size),
+            first, partial = group * size, partials + group * PARTIAL_SIZE
+            plain, squares = _add_up(sums, first, size), _add_up(sums, call.plane + first, size)
+            accurate, unit, offset = record_moments(
+                call, partial, positions * call.members, units[first], offsets[first], plain, squares
             )
-        if accurate:
+            if not accurate:
+                all_accurate = False
+                _fill(units, first, size, unit)
+                _fill(offsets, first, size, offset)
+        if all_accurate:
             break
 
 

@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from normkit._cpu.compiler import compile_cached
+from normkit._cpu.compiler import compile_cached, thread_count_reader
 from normkit._cpu.simd import Emitter
 
 _address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyBytes_AsString", ctypes.pythonapi))
@@ -48,8 +48,8 @@ def _spread(address: int, record: int, steps: int, workers: int) -> None:
 
 
 @functools.cache
-def _pool() -> tuple[Callable[..., None], Any]:
-    """The one parallel loop that all kernels share, and the lock that its threading layer needs."""
+def _pool() -> tuple[Callable[..., None], Any, Callable[[], int]]:
+    """The one parallel loop that all kernels share, the lock that it needs, and its thread count."""
     torch = sys.modules.get("torch")
     with _start_lock:
         threads = torch and torch.get_num_threads()
@@ -60,7 +60,8 @@ def _pool() -> tuple[Callable[..., None], Any]:
     signature = types.void(*[types.int64] * 4)
     spread = compile_cached(_spread, signature, numba.njit, parallel=True, nogil=True)
     # The workqueue layer aborts the process on concurrent calls.
-    return spread, threading.Lock() if numba.threading_layer() == "workqueue" else contextlib.nullcontext()
+    lock = threading.Lock() if numba.threading_layer() == "workqueue" else contextlib.nullcontext()
+    return spread, lock, thread_count_reader()
 
 
 def run(kernel: Any, record: bytes, steps: int, workers: int) -> None:
@@ -68,8 +69,8 @@ def run(kernel: Any, record: bytes, steps: int, workers: int) -> None:
         for worker in range(workers):
             kernel(record, steps, worker)
         return
-    spread, lock = _pool()
-    before = numba.get_num_threads()
+    spread, lock, pool_threads = _pool()
+    before = pool_threads()
     if before != workers:
         numba.set_num_threads(workers)
     with lock:
@@ -86,5 +87,4 @@ def numba_threads() -> int:
     """The count that `numba.set_num_threads` or NUMBA_NUM_THREADS asks for."""
     if _forked:
         return 1
-    _pool()
-    return numba.get_num_threads()
+    return _pool()[2]()

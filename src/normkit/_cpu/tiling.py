@@ -1,22 +1,29 @@
-"""How a job is cut into tiles and shared among threads. All tuning constants are here."""
+"""How a job is cut into tiles and shared among threads. The tuning constants are here."""
 
 import math
 from typing import NamedTuple
 
-from normkit._cpu.machine import LANES, X86
+from normkit._cpu.machine import AVX, LANES
 from normkit._layout import Job, Layout
 
 ITEM_SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 
-THREADED_FROM = 1 << 15  # elements; below this, waking threads costs more than they save
-STREAMED_FROM = 24 << 20  # bytes; such an output would not stay in cache anyway
-SMALL_TILE = 16 << 10  # bytes; what to gather when one statistic is smaller
-PIECE = 256 << 10  # bytes; the size to aim for when a statistic is cut
-CONTIGUOUS = 4 << 10  # bytes; shorter stretches defeat the hardware prefetcher
-TABLE_COLUMNS = 1024  # so that the coefficients stay in the first-level cache
-SHORT_RUN = 2 * LANES
-LONG_ROW = 1 << 15  # elements; longer rows are cut
+# In bytes.
+STREAMED_FROM = 8 << 20  # such an output would not stay in cache anyway
+SMALL_TILE = 16 << 10  # what to gather when one statistic is smaller
+CACHED_TILE = 512 << 10  # stays in the second-level cache between its two passes
+LARGEST_TILE = 8 << 20  # larger statistics are cut
+PIECE = 2 << 20
+CONTIGUOUS = 8 << 10  # shorter stretches of memory are slow to fetch
+AHEAD = 4 << 10  # how far to prefetch
+
+# In elements.
+THREADED_FROM = 1 << 15  # below this, waking threads costs more than they save
+STRIP_COLUMNS = 512  # so that the coefficients stay in the first-level cache
+LONG_ROW = 1 << 15  # longer rows are cut
 ROW_PIECE = 2048
+
+BAND = 16  # lines over which the sums of columns stay in registers
 
 
 class Tiling(NamedTuple):
@@ -29,6 +36,8 @@ class Tiling(NamedTuple):
     repeat: int = 1
     fold: int = 1
     streams: bool = False
+    reduce_ahead: int = 0  # elements
+    write_ahead: int = 0
 
     @property
     def strips(self) -> int:
@@ -46,13 +55,33 @@ def choose_tiling(job: Job, threads: int) -> Tiling:
     layout, item = job.layout, ITEM_SIZES[job.dtype]
     workers = threads if layout.size >= THREADED_FROM else 1
     one_row = layout.rows == layout.groups == layout.span == 1 and not layout.extra_rows
+    # Columns pay for a table entry each, which enough rows win back where runs are short.
+    short_runs = layout.span <= min(layout.rows, 32) * LANES // 16 and layout.span % LANES and not job.masked
     if one_row and not (job.extended or job.fixed) and (layout.members > 1 or not job.centred):
         tiling = _tile_rows(layout, item, workers)
-    elif layout.span == 1 or (not job.masked and layout.span * 8 <= min(layout.rows, 32) * SHORT_RUN // 4):
+    elif layout.span == 1 or short_runs:
         tiling = _tile_columns(job, item, workers)
     else:
         tiling = _tile_runs(job, item, workers)
-    return tiling._replace(streams=X86 and layout.size * item >= STREAMED_FROM)
+    return _with_prefetching(tiling, item)._replace(streams=AVX and layout.size * item >= STREAMED_FROM)
+
+
+def _with_prefetching(tiling: Tiling, item: int) -> Tiling:
+    """A pass fetches what it will read next. Where the tile is in cache, its writing pass fetches the next tile."""
+    view = tiling.layout
+    width, row = tiling.tile_groups * view.members * view.span, view.channels * view.span
+    tile_bytes, next_tile = width * view.rows * item, width if width < row else view.rows * row
+    lines = -(-AHEAD // (width * tiling.fold * item))
+    if tiling.order == "columns":
+        ahead = max(BAND, lines) * row * tiling.fold
+    elif tiling.order == "rows" and tiling.pieces > 1:
+        ahead = view.span
+    elif view.rows > 1 and width < row and width * item <= 16 * AHEAD:
+        ahead = lines * row
+    else:
+        ahead = AHEAD // item
+    cached = tiling.pieces == 1 and tile_bytes <= CACHED_TILE
+    return tiling._replace(reduce_ahead=ahead, write_ahead=next_tile if cached else ahead)
 
 
 def _even(groups: int, most: int, blocks: int, workers: int) -> int:
@@ -67,10 +96,11 @@ def _even(groups: int, most: int, blocks: int, workers: int) -> int:
 def _pieces(job: Job, tiles: int, tile_bytes: int, most: int, workers: int) -> int:
     """Cutting a statistic costs a second pass from memory, unless it is fixed or outgrows the cache."""
     idle = -tiles % workers
-    if not job.fixed and idle * 4 <= tiles and tile_bytes <= 32 * PIECE:
+    if idle * 4 <= tiles and tile_bytes <= (CACHED_TILE if job.fixed else LARGEST_TILE):
         return 1
     multiple = workers // math.gcd(tiles, workers)
-    return max(1, min(-(-tile_bytes // PIECE), most) // multiple) * multiple
+    wanted = -(-tile_bytes // (CACHED_TILE // 2 if job.fixed else PIECE))
+    return max(1, min(wanted, most) // multiple) * multiple
 
 
 def _tile_rows(layout: Layout, item: int, workers: int) -> Tiling:
@@ -85,13 +115,14 @@ def _tile_rows(layout: Layout, item: int, workers: int) -> Tiling:
 def _tile_runs(job: Job, item: int, workers: int) -> Tiling:
     layout = job.layout
     run_bytes = layout.members * layout.span * item
-    most = max(SMALL_TILE // (run_bytes * layout.rows), min(CONTIGUOUS // run_bytes, 2 * PIECE // (run_bytes * layout.rows)))
-    tile_groups = _even(layout.groups, min(most, TABLE_COLUMNS // layout.members), layout.blocks, workers)
+    group_bytes = run_bytes * layout.rows
+    most = max(SMALL_TILE // group_bytes, min(CONTIGUOUS // run_bytes, CACHED_TILE // group_bytes))
+    tile_groups = _even(layout.groups, min(most, STRIP_COLUMNS // layout.members), layout.blocks, workers)
     tiles = layout.blocks * -(-layout.groups // tile_groups)
     splits_span = layout.rows < 8 * workers and layout.span > layout.rows
     extent = layout.span if splits_span else layout.rows
-    limit = max(1, extent * item // CONTIGUOUS) if splits_span else extent
-    pieces = min(_pieces(job, tiles, tile_groups * run_bytes * layout.rows, limit, workers), extent)
+    limit = extent * item // CONTIGUOUS if splits_span else extent
+    pieces = min(_pieces(job, tiles, tile_groups * group_bytes, limit, workers), extent)
     return Tiling("runs", layout, workers, tile_groups, pieces, splits_span)
 
 
@@ -100,15 +131,18 @@ def _tile_columns(job: Job, item: int, workers: int) -> Tiling:
     group_width = layout.members * layout.span
     width = layout.groups * group_width
     tile_groups, fold = layout.groups, 1
-    if width > TABLE_COLUMNS or (layout.rows < 256 and width >= 8 * LANES and layout.blocks < workers):
-        tile_groups = _even(layout.groups, TABLE_COLUMNS // group_width, layout.blocks, workers)
+    if width > 2 * STRIP_COLUMNS or (layout.rows < 256 and width >= 8 * LANES and layout.blocks < workers):
+        most = STRIP_COLUMNS if layout.rows > 64 else 2 * STRIP_COLUMNS
+        tile_groups = _even(layout.groups, most // group_width, layout.blocks, workers)
         aligned = LANES // math.gcd(group_width, LANES)
         if tile_groups * 2 >= aligned:
             tile_groups = min(-(-tile_groups // aligned) * aligned, layout.groups)
     elif not job.masked:
-        whole_vectors = LANES // math.gcd(width, LANES)
-        fold = max(1, min(whole_vectors, TABLE_COLUMNS // width, layout.rows // 16))
+        # Whole vectors, and enough of them to be worth a turn of the outer loop.
+        fold = LANES // math.gcd(width, LANES)
+        fold *= -(-4 * LANES // (width * fold))
+        fold = fold if width * fold <= 4 * STRIP_COLUMNS and fold * 16 <= layout.rows else max(1, LANES // width)
     tiles = layout.blocks * -(-layout.groups // tile_groups)
     tile_bytes = tile_groups * group_width * layout.rows * item
-    pieces = min(_pieces(job, tiles, tile_bytes, layout.rows // (512 * fold), workers), layout.rows)
+    pieces = min(_pieces(job, tiles, tile_bytes, layout.rows // (256 * fold), workers), layout.rows)
     return Tiling("columns", layout, workers, tile_groups, pieces, repeat=layout.span, fold=fold)

@@ -71,7 +71,7 @@ def with_kernels(job: Job, inputs: Inputs, running: Running) -> tuple[np.ndarray
     if residual is not None:
         residual = np.array(residual, x.dtype, order="C") if job.keeps_residual else _dense(residual, y)
     arrays = (x, y, residual, mask, bits, gamma, beta, statistics, *running[:3])
-    plan.forward([_address(array) for array in arrays], *running[3:])
+    plan.forward(tuple(map(_address, arrays)), *running[3:])
     residual = residual if job.keeps_residual else None
 
     def backward(dy: np.ndarray) -> Gradients:
@@ -79,9 +79,9 @@ def with_kernels(job: Job, inputs: Inputs, running: Running) -> tuple[np.ndarray
         dgamma, dbeta = (None if values is None else np.empty_like(values) for values in (gamma, beta))
         if dresidual is not None and not job.writes_dresidual:
             dresidual[...] = dy
-        written = dresidual if job.writes_dresidual else None
-        arrays = (x, _dense(dy, dx), dx, residual, written, mask, bits, gamma, beta, statistics, dgamma, dbeta)
-        plan.backward([_address(array) for array in arrays])
+        dz = dresidual if job.writes_dresidual else dx
+        arrays = (x, dx, residual, mask, bits, gamma, beta, statistics, _dense(dy, dx), dz, dgamma, dbeta)
+        plan.backward(tuple(map(_address, arrays)))
         return Gradients(dx, dgamma, dbeta, dresidual)
 
     return y, backward

@@ -17,7 +17,7 @@ class Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, rest: tuple[Passes, Any, Running]) -> Tensor:
         passes, mask, running = rest
-        y, statistics, bits = passes.forward(x, weight, bias, residual, mask, running, True)
+        y, statistics, bits = passes.forward(x, weight, bias, residual, mask, running, passes.bit_bytes)
         if passes.recomputes_activation:
             ctx.save_for_backward(x, weight, bias, residual, mask, statistics, None)
         else:
@@ -29,9 +29,10 @@ class Normalize(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         passes, bias, group = ctx.call
         saved, needed = ctx.saved_tensors, ctx.needs_input_grad
-        if torch.is_grad_enabled() or type(dy) is not Tensor or not _private.has_memory(dy):
+        ready = passes.is_ready(dy, saved)
+        if torch.is_grad_enabled() or not (ready or _private.has_memory(dy)):
             return *_differentiable_backward(passes, saved, bias, group, dy, needed), None
-        return *passes.backward(dy, saved, needed[1], needed[2], group), None
+        return *passes.backward(dy, saved, needed[1], needed[2], group, ready), None
 
 
 def _running_as_used(job: Job, statistics: Tensor, group: Any) -> Running:

@@ -12,7 +12,8 @@ from normkit import _layout, _settings
 from normkit._settings import Norm
 from normkit.torch import _portable, _private
 from normkit.torch._operands import DTYPE_NAMES, NO_RUNNING, Operands, Running, check_mask_values, real_dtype
-from normkit.torch._passes import MOST_BIT_SLACK, kernels_exist, passes_for
+from normkit.torch._passes import MOST_BIT_SLACK, kernels_exist
+from normkit.torch._plans import passes_for
 
 # Below this many elements, the compiler's own code costs less than a call into Python.
 _WORTH_A_CALL = 1 << 17
@@ -64,7 +65,7 @@ def _forward(x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any, *rest:
     passes: Any = passes_for(norm, operands, running, threads)
     if mask is not None:
         check_mask_values(mask)
-    y, statistics, bits = passes.forward(*passes.arrange(operands), running, True, _bit_bytes(norm, x, residual))
+    y, statistics, bits = passes.forward(*passes.arrange(operands), running, _bit_bytes(norm, x, residual))
     return [y, statistics, x.new_empty(0, dtype=torch.uint8) if bits is None else bits, *(t for t in new if t is not None)]
 
 

@@ -7,7 +7,7 @@ from normkit._settings import Norm
 from normkit.torch import _compiled, _portable, _private
 from normkit.torch._autograd import Normalize
 from normkit.torch._operands import Operands, Running, autocasting, check_call, check_mask_values
-from normkit.torch._passes import passes_for
+from normkit.torch._plans import passes_for
 
 _is_compiling = torch.compiler.is_compiling
 _is_grad_enabled = torch.is_grad_enabled
@@ -19,7 +19,7 @@ def normalize(norm: Norm, operands: Operands, running: Running) -> Tensor:
     if running.updates and _private.backward_pass_id() >= 0:
         # Activation checkpointing is running this batch for the second time.
         running = running._replace(updates=False)
-    passes = None if _private.operations_are_watched() else passes_for(norm, operands, running)
+    passes = passes_for(norm, operands, running)
     if passes is None:
         return _without_plan(norm, operands, running)
     if passes.arranges:
@@ -31,7 +31,7 @@ def normalize(norm: Norm, operands: Operands, running: Running) -> Tensor:
         for tensor in (x, weight, bias, residual):
             if tensor is not None and tensor.requires_grad:
                 return Normalize.apply(x, weight, bias, residual, (passes, mask, running))
-    return passes.forward(x, weight, bias, residual, mask, running, False)[0]
+    return passes.forward(x, weight, bias, residual, mask, running, 0)[0]
 
 
 def _without_plan(norm: Norm, operands: Operands, running: Running) -> Tensor:

@@ -78,7 +78,7 @@ class Layer(_AnyModule):
 
     def _context(self, x: Tensor, mask: Tensor | None, running: Running) -> tuple[Tensor | None, Running]:
         """The mask and the running statistics of this call, which a checkpoint's repeat must see again."""
-        if torch.compiler.is_compiling() or not _replay.may_repeat():
+        if torch.compiler.is_compiling() or not _private.checkpoint_possible():
             return self._mask_for(x) if mask is None and self._mask_for else mask, running
 
         def first_run() -> tuple[Tensor | None, Running | None]:
@@ -243,7 +243,7 @@ class GroupNorm(Layer, nn.GroupNorm):
         super().__init__(num_groups, num_channels, *arguments, **options)
 
     def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
-        mask, _ = self._context(x, mask, NO_RUNNING)
+        mask = self._context(x, mask, NO_RUNNING)[0]
         norm = Norm("group", self.eps, activation, slope, False, self.num_groups)
         return normalize(norm, Operands(x, *self._affine(), residual, mask), NO_RUNNING)
 

@@ -1,6 +1,7 @@
 """A call's two passes on a back end's kernels: allocation, layout copies and the exchange between ranks."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,10 +14,9 @@ from normkit._layout import COUNT, MEAN, VARIANCE, Job
 from normkit._settings import Norm
 from normkit.torch import _portable, _private
 from normkit.torch._cpu_launcher import CpuLauncher
-from normkit.torch._operands import DTYPE_NAMES, Operands, Running, autocasting, check_call, real_dtype
+from normkit.torch._operands import DTYPE_NAMES, Operands, Running, real_dtype
 
 MOST_BIT_SLACK = 4096  # bytes that a back end may need beyond one bit an element
-_MOST_PLANS = 2048
 
 
 def _moments(statistics: Tensor, job: Job) -> Moments:
@@ -45,10 +45,12 @@ class _EmptyLauncher:
     """A rank without samples has nothing to compute, but must take part in the collectives."""
 
     bit_bytes = 0
-    empty_like = staticmethod(torch.empty_like)
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, device: torch.device) -> None:
         self.job = job
+        self.empty = self.empty_large = lambda *sizes_and_type: torch.empty_strided(
+            *sizes_and_type[:2], dtype=sizes_and_type[2], device=device
+        )
 
     def forward(self, tensors: tuple[Any, ...], updates: bool, momentum: Any, renorm: Any, exchange: Any) -> None:
         statistics = tensors[7].zero_()
@@ -58,12 +60,11 @@ class _EmptyLauncher:
             _portable.update_running(self.job, _moments(statistics, self.job), Running(*tensors[8:], True, momentum))  # type: ignore[call-arg]
 
     def backward(self, tensors: tuple[Any, ...], exchange: Any) -> None:
-        statistics, *gradients = tensors[9:]
-        for gradient in gradients:
+        for gradient in tensors[-2:]:
             if gradient is not None:
                 gradient.zero_()
         if exchange is not None:
-            exchange(statistics.new_zeros(self.job.layout.groups, 2))
+            exchange(tensors[7].new_zeros(self.job.layout.groups, 2))
 
 
 def kernels_exist(device: torch.device, *dtypes: str) -> bool:
@@ -76,10 +77,14 @@ def kernels_exist(device: torch.device, *dtypes: str) -> bool:
 
 def _launcher(job: Job, device: torch.device, threads: int) -> Any:
     if job.layout.size == 0:
-        return _EmptyLauncher(job)
+        return _EmptyLauncher(job, device)
     if device.type == "cuda" or _settings.BACKEND == "triton":
         return _gpu.launcher(job, device)
     return CpuLauncher(job, threads)
+
+
+def _dense(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Any, ...]:
+    return shape, _layout.dense_strides(shape, range(len(shape))), dtype
 
 
 class Passes:
@@ -111,12 +116,15 @@ class Passes:
         )
         self.launcher = _launcher(self.job, x.device, threads)
         self.arranges = self.copies_x or self.copies_parameters or mask is not None
-        self.keeps_bits, self.writes_dresidual = self.job.keeps_bits, self.job.writes_dresidual
-        self.recomputes_activation = norm.activation is not None and not self.keeps_bits
-        self.statistics_shape = self.job.statistics_shape
-        self.parameter_shape = torch.Size(
-            [norm.shape[axis] for axis in self.parameter_order] if norm.trailing else [x.shape[1]]
-        )
+        self.copies_residual = residual is not None and not self.in_layout(residual)
+        self.adds_residual, self.writes_dresidual = self.job.residual, self.job.writes_dresidual
+        self.recomputes_activation = norm.activation is not None and not self.job.keeps_bits
+        self.bit_bytes = self.launcher.bit_bytes
+        self.parameter_shape = tuple(norm.shape[axis] for axis in self.parameter_order) if norm.trailing else (x.shape[1],)
+        self.like_x = (tuple(x.shape), self.strides, x.dtype)
+        self.like_parameter = _dense(self.parameter_shape, self.parameter_dtype)
+        self.like_statistics = _dense(self.job.statistics_shape, torch.float64)
+        self._ready: Callable[..., bool] | None = None
 
     def in_layout(self, tensor: Tensor) -> bool:
         strides = tensor.stride()
@@ -142,16 +150,14 @@ class Passes:
         return Operands(self.laid_out(x), weight, bias, residual, mask)
 
     def forward(
-        self, x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any, running: Running, for_backward: bool, bit_bytes: int = 0
+        self, x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any, running: Running, bit_bytes: int
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """y, the statistics and the gate bits."""
+        """y, the statistics, and the gate bits if `bit_bytes` makes room for them."""
         launcher = self.launcher
-        y, statistics, bits = launcher.empty_like(x), x.new_empty(self.statistics_shape, dtype=torch.float64), None
-        if residual is not None:
-            if not self.in_layout(residual):
-                residual = y.copy_(residual)
-            if for_backward and self.keeps_bits:
-                bits = x.new_empty(max(bit_bytes, launcher.bit_bytes), dtype=torch.uint8)
+        y, statistics = launcher.empty_large(*self.like_x), launcher.empty(*self.like_statistics)
+        bits = launcher.empty((bit_bytes,), (1,), torch.uint8) if bit_bytes else None
+        if residual is not None and self.copies_residual:
+            residual = y.copy_(residual)
         mean, variance, counter, updates, momentum, renorm, group = running
         tensors = (x, y, residual, mask, bits, weight, bias, statistics, mean, variance, counter)
         if group is None:
@@ -173,66 +179,36 @@ class Passes:
             and parameter.is_contiguous()
         )
 
+    def is_ready(self, dy: Tensor, saved: tuple[Any, ...]) -> bool:
+        """Whether these are like tensors that `make_ready` found nothing wrong with."""
+        return self._ready is not None and self._ready(dy, *[tensor for tensor in saved[:4] if tensor is not None])
+
+    def make_ready(self, dy: Tensor, saved: tuple[Any, ...]) -> tuple[tuple[Any, ...], bool]:
+        """The saved tensors as the kernels need them, and whether dy must be copied."""
+        x, weight, bias, residual, mask, *rest = saved
+        if x.shape != self.shape or x.device != self.device or not (self._fits(weight) and self._fits(bias)):
+            raise RuntimeError("the input or a parameter changed shape, type or device since the forward pass")
+        if all(tensor is None or self.in_layout(tensor) for tensor in (dy, x, residual)):
+            self._ready = _private.matcher(dy, *[tensor for tensor in saved[:4] if tensor is not None])
+        # Hooks on saved tensors may give them back with other strides.
+        residual = None if residual is None else self.laid_out(residual)
+        return (self.laid_out(x), weight, bias, residual, mask, *rest), not self.in_layout(dy)
+
     def backward(
-        self, dy: Tensor, saved: tuple[Any, ...], wants_weight: bool, wants_bias: bool, group: Any
+        self, dy: Tensor, saved: tuple[Any, ...], wants_weight: bool, wants_bias: bool, group: Any, ready: bool = False
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         """The gradients of x, weight, bias and residual."""
+        launcher, dense = self.launcher, dy
+        dx = dz = launcher.empty_large(*self.like_x)
+        if not ready:
+            saved, copies_dy = self.make_ready(dy, saved)
+            dense = dx.copy_(dy) if copies_dy else dy
         x, weight, bias, residual, mask, statistics, bits = saved
-        launcher = self.launcher
-        if x.shape != self.shape or not (self._fits(weight) and self._fits(bias)):
-            raise RuntimeError("the input or a parameter changed shape, type or device since the forward pass")
-        # Hooks on saved tensors may give them back with other strides.
-        x = self.laid_out(x)
-        residual = None if residual is None else self.laid_out(residual)
-        dx = launcher.empty_like(x)
-        dweight = torch.empty_like(weight) if wants_weight else None
-        dbias = None
-        if wants_bias:
-            dbias = x.new_empty(self.parameter_shape, dtype=self.parameter_dtype) if weight is None else torch.empty_like(weight)
-        dresidual = launcher.empty_like(x) if self.writes_dresidual else None
-        dense = dy if self.in_layout(dy) else dx.copy_(dy)
-        tensors = (x, dense, dx, residual, dresidual, mask, bits, weight, bias, statistics, dweight, dbias)
-        launcher.backward(tensors, functools.partial(_share_sums, group) if self.job.sync else None)
-        return dx, dweight, dbias, dy if dresidual is None and self.job.residual else dresidual
-
-
-def _plan(norm: Norm, operands: Operands, running: Running, threads: int) -> Passes | None:
-    check_call(norm, operands, running)
-    x, mean, variance, counter = operands.x, *running[:3]
-    tensors = [tensor for tensor in (*operands, mean, variance, counter) if tensor is not None]
-    if any(type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.device != x.device for tensor in tensors):
-        return None
-    if x.dtype.itemsize == 2 and autocasting(x) and _private.autocast_widens(norm.kind, x.device.type):
-        return None
-    if operands.residual is not None and operands.residual.dtype != x.dtype:
-        return None
-    if counter is not None and (counter.dtype != torch.int64 or counter.numel() != 1):
-        return None
-    dtypes = [DTYPE_NAMES[x.dtype]]
-    if mean is not None and variance is not None:
-        if mean.dtype != variance.dtype or not (mean.is_contiguous() and variance.is_contiguous()):
-            return None
-        dtypes.append(DTYPE_NAMES[mean.dtype])
-    if (x.numel() == 0 and running.group is None) or not kernels_exist(x.device, *dtypes):
-        return None
-    return Passes(norm, operands, running, threads)
-
-
-_plans: dict[tuple[Any, ...], Passes | None] = {}
-
-
-def passes_for(norm: Norm, operands: Operands, running: Running, threads: int = 0) -> Passes | None:
-    """Check a call, and plan it if kernels can run it. Kernels trust this, so the key omits nothing."""
-    threads = threads or torch.get_num_threads()
-    try:
-        described = [t if t is None else (type(t), t.shape, t.stride(), t.dtype, t.device) for t in operands + running[:3]]  # type: ignore[union-attr]
-        key = (norm, threads, running.group is None, _private.any_autocast() and autocasting(operands.x), *described)
-        return _plans[key]
-    except KeyError:
-        pass
-    except (AttributeError, RuntimeError, TypeError):
-        return None  # not dense tensors, or not valid settings: the checks will say which
-    if len(_plans) >= _MOST_PLANS:
-        _plans.clear()
-    passes = _plans[key] = _plan(norm, operands, running, threads)
-    return passes
+        dweight = launcher.empty(*self.like_parameter) if wants_weight else None
+        dbias = launcher.empty(*self.like_parameter) if wants_bias else None
+        dresidual = dy if self.adds_residual else None
+        if self.writes_dresidual:
+            dresidual = dz = launcher.empty_large(*self.like_x)
+        tensors = (x, dx, residual, mask, bits, weight, bias, statistics, dense, dz, dweight, dbias)
+        launcher.backward(tensors, functools.partial(_share_sums, group) if group and self.job.sync else None)
+        return dx, dweight, dbias, dresidual

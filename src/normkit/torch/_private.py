@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo import guards as _guards
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 
@@ -21,7 +22,20 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _tracing_state = torch._C._get_tracing_state
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _forward_grad_enabled = torch._C._is_fwd_grad_enabled
-any_autocast = torch._C._is_any_autocast_enabled
+
+# (shape, strides, dtype) -> tensor, in half the time of `torch.empty_like`. On a GPU, the current one.
+empty_on_cpu: Callable[..., Tensor] = _guards._empty_strided_cpu  # type: ignore[attr-defined]
+empty_on_gpu: Callable[..., Tensor] = _guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+def matcher(*tensors: Tensor) -> Callable[..., bool]:
+    """A quick test that tensors are like these in class, shape, strides, type, device and dispatch keys.
+
+    The keys cover autocast, inference mode, tracing, `torch.func` and dispatch modes as well.
+    It fails where one tensor is given twice.
+    """
+    guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[arg-type]
+    return guards.check
 
 
 def differentiating_forward() -> bool:
@@ -31,17 +45,26 @@ def differentiating_forward() -> bool:
 
 def operations_are_watched() -> bool:
     """Whether something needs to see PyTorch operations, and would miss a kernel."""
-    return bool(transforms_active() or forward_ad._current_level >= 0 or _dispatch_modes() or _tracing_state())
+    return bool(differentiating_forward() or _dispatch_modes() or _tracing_state())
+
+
+def dual_level() -> int:
+    return forward_ad._current_level
 
 
 def has_memory(tensor: Tensor) -> bool:
     """False for the batched and the all-zero gradients that autograd may hand to a backward pass."""
-    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+    return type(tensor) is Tensor and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
 def running_node_number() -> int:
     node = torch._C._current_autograd_node()
     return -1 if node is None else int(node._sequence_nr())
+
+
+def checkpoint_possible() -> bool:
+    """False where this call is certainly outside a checkpoint's first run and its repeat."""
+    return backward_pass_id() >= 0 or _saved_tensor_hooks(False) is not None or (not _forward_grad_enabled() and inside_function_forward())
 
 
 def unpack_hook() -> Callable[..., Any] | None:

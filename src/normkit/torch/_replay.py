@@ -62,11 +62,6 @@ class _History:
 _histories: "weakref.WeakKeyDictionary[nn.Module, _History]" = weakref.WeakKeyDictionary()
 
 
-def may_repeat() -> bool:
-    """Whether this call may be inside a checkpoint, in its first run or in the repeat."""
-    return _private.backward_pass_id() >= 0 or _private.unpack_hook() is not None or _private.inside_function_forward()
-
-
 def remembered(layer: nn.Module, compute: Callable[[], Value]) -> Value:
     """`compute()`, or in a repeat what it gave the first time."""
     history = _histories.get(layer) or _histories.setdefault(layer, _History())
