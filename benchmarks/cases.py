@@ -70,7 +70,9 @@ def _grid(maps: list[tuple[int, ...]], rows: list[tuple[int, ...]]) -> list[Case
     for norm, variants in fusions.items():
         trailing = norm in ("layer", "rms")
         shapes, layouts = (rows, [False]) if trailing else (maps, [False, True])
-        for shape, dtype, last, fused in itertools.product(shapes, ("float32", "bfloat16"), layouts, variants):
+        for shape, dtype, last, fused in itertools.product(
+            shapes, ("float32", "bfloat16"), layouts, variants
+        ):
             cases.append(Case(norm, shape, dtype, last, *fused))
     return cases
 

@@ -45,7 +45,9 @@ def main() -> None:
     parser.add_argument("suite", nargs="?", choices=SUITES, default="gpu" if device == "cuda" else "cpu")
     parser.add_argument("--device", default=device)
     parser.add_argument("--only", default="", help="a regular expression that case names must contain")
-    parser.add_argument("--compile", nargs="?", const="", metavar="REGEX", help="add torch.compile to these cases")
+    parser.add_argument(
+        "--compile", nargs="?", const="", metavar="REGEX", help="add torch.compile to these cases"
+    )
     parser.add_argument("--turns", type=int, default=11)
     parser.add_argument("--json", type=Path, help="also write the results here")
     options = parser.parse_args()
@@ -57,7 +59,9 @@ def main() -> None:
             compiled = options.compile is not None and bool(re.search(options.compile, case.name))
             times = results[case.name] = measure(case, options.device, compiled, options.turns)
             ratios = "".join(f"  {peer} {times[peer] / times['normkit']:5.2f}×" for peer in list(times)[1:])
-            print(f"{case.name:48}{case.megabytes:6.1f} MB {times['normkit'] * 1e3:8.3f} ms{ratios}", flush=True)
+            print(
+                f"{case.name:48}{case.megabytes:6.1f} MB {times['normkit'] * 1e3:8.3f} ms{ratios}", flush=True
+            )
     for peer in ("eager", "compile", "floor"):
         ratios = [times[peer] / times["normkit"] for times in results.values() if peer in times]
         if ratios:

@@ -32,7 +32,9 @@ def local_sum(values: Array) -> Array:
     return values.sum(REDUCED_AXES, keepdims=True)
 
 
-def centre(xp: Any, job: Job, x: Array, counted: Array, total: Callable[[Array], Array]) -> tuple[Array, Moments]:
+def centre(
+    xp: Any, job: Job, x: Array, counted: Array, total: Callable[[Array], Array]
+) -> tuple[Array, Moments]:
     """x - mean, and the moments. `counted` is a mask or None; `total` sums over one statistic."""
 
     def only_counted(values: Array) -> Array:

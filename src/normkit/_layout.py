@@ -65,6 +65,13 @@ class Job(NamedTuple):
         return self.masked or self.sync or self.renorm or self.single_uses_running
 
     @property
+    def by_rows(self) -> bool:
+        """Whether each statistic is one contiguous row, along which gamma runs."""
+        layout = self.layout
+        one_row = layout.rows == layout.groups == layout.span == 1 and not layout.extra_rows
+        return one_row and not (self.extended or self.fixed) and (layout.members > 1 or not self.centred)
+
+    @property
     def statistics_shape(self) -> tuple[int, int, int]:
         return 5 if self.extended else 2, self.layout.blocks, self.layout.groups
 
@@ -169,7 +176,9 @@ def check_values_per_statistic(norm: Norm, shape: Sequence[int], masked: bool) -
             "Use group or layer norm on inputs this small"
         )
     if norm.kind == "group" and shape[0] * (shape[1] // norm.groups) * positions == 1:
-        raise ValueError(f"Expected more than 1 value per channel when training, got input size {tuple(shape)}")
+        raise ValueError(
+            f"Expected more than 1 value per channel when training, got input size {tuple(shape)}"
+        )
     if norm.kind == "batch" and not norm.allow_single and samples_per_block(norm, shape[0]) * positions == 1:
         ghost = f" and ghost_size={norm.ghost_size}" if norm.ghost_size else ""
         raise ValueError(

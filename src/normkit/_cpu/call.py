@@ -66,11 +66,21 @@ PLAN_NUMBERS = ("eps", "negative_slope")
 PLAN_INTEGERS = (
     *("blocks", "rows", "extra_rows", "groups", "members", "span", "channels"),
     *("fixed", "extended", "unbiased", "averaged", "renorm", "single_uses_running"),
-    *("workers", "tile_groups", "strips", "pieces", "splits_span", "repeat", "fold", "streams", "reduce_ahead", "write_ahead"),
+    *(
+        "workers",
+        "tile_groups",
+        "strips",
+        "pieces",
+        "splits_span",
+        "repeat",
+        "fold",
+        "streams",
+        "reduce_ahead",
+        "write_ahead",
+    ),
     *("shares_partials", "reals_per_double", "plane", "totals_plane", "worker_stride", "partials_start"),
 )
 _SLOTS = {name: slot for slot, name in enumerate((*ADDRESSES, *STEP_NUMBERS, *PLAN_NUMBERS, *PLAN_INTEGERS))}
-
 
 
 def _packer(*given: str) -> Callable[..., bytes]:

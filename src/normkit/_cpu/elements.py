@@ -13,7 +13,14 @@ from normkit._cpu.simd import Flags, Vector, fma, where
 
 @piece
 def add_moments(
-    call: Call, index: int, count: int, keep: Flags, unit: Vector, offset: Vector, sums: Vector, squares: Vector
+    call: Call,
+    index: int,
+    count: int,
+    keep: Flags,
+    unit: Vector,
+    offset: Vector,
+    sums: Vector,
+    squares: Vector,
 ) -> tuple[Vector, Vector]:
     """Sums of x * unit + offset: the distance from a pivot near the mean, so a large mean cancels nothing."""
     prefetch(call.x, index + call.reduce_ahead)

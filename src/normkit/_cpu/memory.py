@@ -30,7 +30,14 @@ binding.initialize_native_asmparser()  # for the one instruction in `_emit_strea
 
 BYTE, SHORT, INT, LONG = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 SINGLE, DOUBLE = ir.FloatType(), ir.DoubleType()
-_STORED = {"float64": DOUBLE, "float32": SINGLE, "bfloat16": SHORT, "float16": SHORT, "bool": BYTE, "int64": LONG}
+_STORED = {
+    "float64": DOUBLE,
+    "float32": SINGLE,
+    "bfloat16": SHORT,
+    "float16": SHORT,
+    "bool": BYTE,
+    "int64": LONG,
+}
 _BITS = {"double": 64, "float": 32, "i16": 16}
 _LOADED = {"float64": DOUBLES, "bool": FLAGS}
 _SCALARS = {"bool": types.boolean, "int64": types.int64}
@@ -185,7 +192,9 @@ def load(_: Any, pointer: Any, index: Any, count: Any) -> Emitter:
             arguments = [address, INT(1), emit_first_lanes(builder, values[2]), kind(None)]
             builder.store(call_llvm(builder, f"llvm.masked.load.{suffix(kind)}.p0", kind, arguments), raw)
 
-        _whole_or_masked(builder, values[2], lambda: builder.store(builder.load(address, align=1), raw), masked)
+        _whole_or_masked(
+            builder, values[2], lambda: builder.store(builder.load(address, align=1), raw), masked
+        )
         return _decode(builder, pointer.element, builder.load(raw))
 
     return pointer.vector(pointer, types.int64, types.int64), emit
@@ -220,7 +229,13 @@ def _emit_stream(builder: Any, address: Any, raw: Any) -> None:
     for part in range(words.count // register.count):
         lanes = range(part * register.count, (part + 1) * register.count)
         value = builder.shuffle_vector(raw, raw, ir.Constant(ir.VectorType(INT, register.count), list(lanes)))
-        builder.asm(kind, "vmovntdq $1, ($0)", "r,v" if AVX512 else "r,x", [builder.gep(address, [LONG(part)]), value], True)
+        builder.asm(
+            kind,
+            "vmovntdq $1, ($0)",
+            "r,v" if AVX512 else "r,x",
+            [builder.gep(address, [LONG(part)]), value],
+            True,
+        )
 
 
 @intrinsic
@@ -231,7 +246,8 @@ def stream(_: Any, pointer: Any, index: Any, count: Any, vector: Any, bypass: An
         address = _vector_address(builder, pointer, *values[:2])
         raw = _encode(builder, pointer.element, values[3])
         misfit = builder.or_(
-            builder.and_(builder.ptrtoint(address, LONG), LONG(63 if AVX512 else 31)), builder.xor(values[2], LONG(LANES))
+            builder.and_(builder.ptrtoint(address, LONG), LONG(63 if AVX512 else 31)),
+            builder.xor(values[2], LONG(LANES)),
         )
         direct = builder.and_(values[4], builder.icmp_unsigned("==", misfit, LONG(0)))
         with builder.if_else(direct) as (past_cache, through_cache):

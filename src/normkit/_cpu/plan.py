@@ -13,7 +13,18 @@ import numba
 import numpy as np
 
 from normkit._cpu import kernels
-from normkit._cpu.call import CORRECT, FINISH, MERGE, REDUCE, WRITE, CallType, Variant, pack_backward, pack_forward, pack_plan
+from normkit._cpu.call import (
+    CORRECT,
+    FINISH,
+    MERGE,
+    REDUCE,
+    WRITE,
+    CallType,
+    Variant,
+    pack_backward,
+    pack_forward,
+    pack_plan,
+)
 from normkit._cpu.compiler import KERNEL_OPTIONS, compile_cached
 from normkit._cpu.machine import CONVERTS_FLOAT16, LANES
 from normkit._cpu.memory import BIT_SLACK
@@ -126,7 +137,10 @@ class Plan:
         """`addresses` are those of `pack_forward`. `exchange` runs once the batch's moments are known."""
         work = _work.address if _work.size >= self.work_size else _work.reserve(self.work_size)
         r_max, d_max = renorm or (1.0, 0.0)
-        record = pack_forward(work, *addresses, updates, -1.0 if momentum is None else momentum, r_max, d_max) + self.record
+        record = (
+            pack_forward(work, *addresses, updates, -1.0 if momentum is None else momentum, r_max, d_max)
+            + self.record
+        )
         kernel, workers = self.forward_kernel, self.workers
         if self.one_entry:
             kernel(record, CORRECT | WRITE if self.job.fixed else _ALL_STEPS, 0)
@@ -146,7 +160,9 @@ class Plan:
         if updates:
             kernel(record, FINISH, 0)
 
-    def backward(self, addresses: tuple[int, ...], exchange: Callable[[np.ndarray], None] | None = None) -> None:
+    def backward(
+        self, addresses: tuple[int, ...], exchange: Callable[[np.ndarray], None] | None = None
+    ) -> None:
         """`addresses` are those of `pack_backward`. `exchange` adds the other ranks' sums to ours, in place."""
         work = _work.address if _work.size >= self.work_size else _work.reserve(self.work_size)
         record = pack_backward(work, *addresses) + self.record

@@ -39,10 +39,14 @@ def find_moments(call: Call, tile: Tile) -> None:
                 for offset in range(stretch, min(stretch + STRETCH, tile.length), LANES):
                     count = min(tile.length - offset, LANES)
                     keep = first_lanes(count)
-                    plain, squares = add_moments(call, start + offset, count, keep, units, shifts, plain, squares)
+                    plain, squares = add_moments(
+                        call, start + offset, count, keep, units, shifts, plain, squares
+                    )
                 row_plain += total(plain) if call.centred else 0.0
                 row_squares += total(squares)
-            accurate, unit, shift = record_moments(call, partial, float(tile.length), unit, shift, row_plain, row_squares)
+            accurate, unit, shift = record_moments(
+                call, partial, float(tile.length), unit, shift, row_plain, row_squares
+            )
             if accurate:
                 break
 
@@ -57,7 +61,9 @@ def normalize(call: Call, tile: Tile) -> None:
             count = min(tile.length - offset, LANES)
             gamma, beta = _parameters(call, tile.start + offset, count)
             shifts = fma(gamma, shift, beta) if call.centred else beta
-            write_output(call, start + offset, count, first_lanes(count), bit + offset, centres, gamma * scale, shifts)
+            write_output(
+                call, start + offset, count, first_lanes(count), bit + offset, centres, gamma * scale, shifts
+            )
 
 
 @piece
@@ -94,7 +100,14 @@ def find_gradient_sums(call: Call, tile: Tile, last: bool) -> None:
                 gamma, beta = _parameters(call, tile.start + offset, count)
                 shifts = fma(gamma, shift, beta) if call.centred else beta
                 dz, centred = read_gradient(
-                    call, start + offset, count, first_lanes(count), bit + offset, centres, gamma * scale, shifts
+                    call,
+                    start + offset,
+                    count,
+                    first_lanes(count),
+                    bit + offset,
+                    centres,
+                    gamma * scale,
+                    shifts,
                 )
                 plain, products = fma(dz, gamma, plain), fma(dz * gamma, centred, products)
                 if call.centred:
@@ -123,4 +136,6 @@ def find_input_gradient(call: Call, tile: Tile) -> None:
             gamma, beta = _parameters(call, tile.start + offset, count)
             shifts = fma(gamma, shift, beta) if call.centred else beta
             keep = first_lanes(count)
-            write_gradient(call, start + offset, count, keep, centres, gamma * scale, shifts, slopes, intercepts)
+            write_gradient(
+                call, start + offset, count, keep, centres, gamma * scale, shifts, slopes, intercepts
+            )

@@ -19,7 +19,9 @@ def _run_start(call: Call, tile: Tile, row: int, channel: int) -> int:
 
 @piece
 def _counted(call: Call, tile: Tile, row: int, offset: int, count: int) -> Flags:
-    return load(call.mask, row * call.span + tile.start + offset, count) if call.masked else first_lanes(count)
+    return (
+        load(call.mask, row * call.span + tile.start + offset, count) if call.masked else first_lanes(count)
+    )
 
 
 @piece
@@ -43,7 +45,9 @@ def sum_moments(call: Call, tile: Tile) -> None:
                 for offset in range(stretch, min(stretch + STRETCH, tile.length), LANES):
                     count = min(tile.length - offset, LANES)
                     keep = _counted(call, tile, row, offset, count)
-                    plain, squares = add_moments(call, start + offset, count, keep, unit, shift, plain, squares)
+                    plain, squares = add_moments(
+                        call, start + offset, count, keep, unit, shift, plain, squares
+                    )
                 sums[channel] += total(plain)
                 sums[call.plane + channel] += total(squares)
 

@@ -54,10 +54,9 @@ class Tiling(NamedTuple):
 def choose_tiling(job: Job, threads: int) -> Tiling:
     layout, item = job.layout, ITEM_SIZES[job.dtype]
     workers = threads if layout.size >= THREADED_FROM else 1
-    one_row = layout.rows == layout.groups == layout.span == 1 and not layout.extra_rows
     # Columns pay for a table entry each, which enough rows win back where runs are short.
     short_runs = layout.span <= min(layout.rows, 32) * LANES // 16 and layout.span % LANES and not job.masked
-    if one_row and not (job.extended or job.fixed) and (layout.members > 1 or not job.centred):
+    if job.by_rows:
         tiling = _tile_rows(layout, item, workers)
     elif layout.span == 1 or short_runs:
         tiling = _tile_columns(job, item, workers)
@@ -141,7 +140,9 @@ def _tile_columns(job: Job, item: int, workers: int) -> Tiling:
         # Whole vectors, and enough of them to be worth a turn of the outer loop.
         fold = LANES // math.gcd(width, LANES)
         fold *= -(-4 * LANES // (width * fold))
-        fold = fold if width * fold <= 4 * STRIP_COLUMNS and fold * 16 <= layout.rows else max(1, LANES // width)
+        fold = (
+            fold if width * fold <= 4 * STRIP_COLUMNS and fold * 16 <= layout.rows else max(1, LANES // width)
+        )
     tiles = layout.blocks * -(-layout.groups // tile_groups)
     tile_bytes = tile_groups * group_width * layout.rows * item
     pieces = min(_pieces(job, tiles, tile_bytes, layout.rows // (256 * fold), workers), layout.rows)

@@ -1,6 +1,8 @@
 """Drop-in normalization layers for PyTorch, and tools for whole models."""
 
 from normkit.torch import functional
+from normkit.torch._convert.api import convert, explain, revert
+from normkit.torch._freeze import freeze, unfreeze
 from normkit.torch._layers import (
     BatchNorm1d,
     BatchNorm2d,
@@ -13,3 +15,28 @@ from normkit.torch._layers import (
     RMSNorm,
     SyncBatchNorm,
 )
+from normkit.torch._masked import masked
+from normkit.torch._fold import fold
+from normkit.torch._recalibrate import recalibrate
+
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LayerNorm",
+    "RMSNorm",
+    "SyncBatchNorm",
+    "convert",
+    "explain",
+    "fold",
+    "freeze",
+    "functional",
+    "masked",
+    "recalibrate",
+    "revert",
+    "unfreeze",
+]

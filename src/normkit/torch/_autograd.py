@@ -15,7 +15,9 @@ from normkit.torch._passes import Passes
 
 class Normalize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, rest: tuple[Passes, Any, Running]) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, rest: tuple[Passes, Any, Running]
+    ) -> Tensor:
         passes, mask, running = rest
         y, statistics, bits = passes.forward(x, weight, bias, residual, mask, running, passes.bit_bytes)
         if passes.recomputes_activation:
@@ -45,7 +47,12 @@ def _running_as_used(job: Job, statistics: Tensor, group: Any) -> Running:
 
 
 def _differentiable_backward(
-    passes: Passes, saved: tuple[Any, ...], any_bias: Tensor | None, group: Any, dy: Tensor, needed: tuple[bool, ...]
+    passes: Passes,
+    saved: tuple[Any, ...],
+    any_bias: Tensor | None,
+    group: Any,
+    dy: Tensor,
+    needed: tuple[bool, ...],
 ) -> list[Tensor | None]:
     x, weight, bias, residual, mask, statistics, _ = saved
     job, norm, keep_graph = passes.job, passes.norm, torch.is_grad_enabled()
@@ -65,6 +72,8 @@ def _differentiable_backward(
         operands = Operands(x, weight, bias, residual, mask)
         z, _ = _portable.affine(job, passes.order, operands, _running_as_used(job, statistics, group))
         y = _portable.finish(norm, z, residual, mask).to(x.dtype)
-    wanted = [tensor for tensor, need in zip(operands[:4], needed, strict=False) if need and tensor is not None]
+    wanted = [
+        tensor for tensor, need in zip(operands[:4], needed, strict=False) if need and tensor is not None
+    ]
     gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=keep_graph))
     return [next(gradients) if need else None for need in needed[:4]]

@@ -12,11 +12,12 @@ from normkit import _layout, _settings
 from normkit._settings import Norm
 from normkit.torch import _portable, _private
 from normkit.torch._operands import DTYPE_NAMES, NO_RUNNING, Operands, Running, check_mask_values, real_dtype
-from normkit.torch._passes import MOST_BIT_SLACK, kernels_exist
+from normkit.torch._passes import kernels_exist
 from normkit.torch._plans import passes_for
 
 # Below this many elements, the compiler's own code costs less than a call into Python.
 _WORTH_A_CALL = 1 << 17
+_THREAD_PADDING = 4096
 _NORM = "str kind, float eps, str? activation, float negative_slope, int[] integers"
 _library = torch.library.Library("normkit", "DEF")
 _tags = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
@@ -49,7 +50,9 @@ def _flatten(norm: Norm) -> tuple[Any, ...]:
     return norm.kind, float(norm.eps), norm.activation, float(norm.negative_slope), integers
 
 
-def _unflatten(kind: Any, eps: float, activation: str | None, slope: float, integers: list[int]) -> tuple[Norm, int]:
+def _unflatten(
+    kind: Any, eps: float, activation: str | None, slope: float, integers: list[int]
+) -> tuple[Norm, int]:
     threads, groups, ghost_size, unbiased, renorm, allow_single, *shape = integers
     options = (bool(unbiased), ghost_size or None, bool(renorm), bool(allow_single))
     return Norm(kind, eps, activation, slope, False, groups, tuple(shape), *options), threads
@@ -66,12 +69,23 @@ def _forward(x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any, *rest:
     if mask is not None:
         check_mask_values(mask)
     y, statistics, bits = passes.forward(*passes.arrange(operands), running, _bit_bytes(norm, x, residual))
-    return [y, statistics, x.new_empty(0, dtype=torch.uint8) if bits is None else bits, *(t for t in new if t is not None)]
+    return [
+        y,
+        statistics,
+        x.new_empty(0, dtype=torch.uint8) if bits is None else bits,
+        *(t for t in new if t is not None),
+    ]
 
 
 def _bit_bytes(norm: Norm, x: Tensor, residual: Tensor | None) -> int:
     keeps_bits = residual is not None and norm.activation in _settings.GATED_ACTIVATIONS
-    return x.numel() // 8 + MOST_BIT_SLACK if keeps_bits else 0
+    layout = _layout.layout_of(norm, x.shape, range(x.dim()))
+    # A back end may round each row or channel of a block up to a byte, and pad each thread's share.
+    return (
+        x.numel() // 8 + layout.blocks * (1 if norm.trailing else layout.channels) + _THREAD_PADDING
+        if keeps_bits
+        else 0
+    )
 
 
 def _forward_shapes(x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any, *rest: Any) -> list[Tensor]:
@@ -85,7 +99,9 @@ def _forward_shapes(x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any,
     return [torch.empty_like(x), statistics, bits, *(torch.empty_like(t) for t in rest[:3] if t is not None)]
 
 
-def _backward(dy: Tensor, x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any, *rest: Any) -> list[Tensor]:
+def _backward(
+    dy: Tensor, x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any, *rest: Any
+) -> list[Tensor]:
     statistics, bits, added, tracked = rest[:4]
     norm, threads = _unflatten(*rest[4:])
     stand_in = x.new_empty(x.shape[1], dtype=real_dtype(x.dtype)) if tracked else None
@@ -94,10 +110,16 @@ def _backward(dy: Tensor, x: Tensor, weight: Any, bias: Any, residual: Any, mask
     x, weight, bias, _, mask = passes.arrange(operands)
     saved = (x, weight, bias, residual, mask, statistics, bits if passes.job.keeps_bits else None)
     *gradients, dresidual = passes.backward(dy, saved, weight is not None, bias is not None, None)
-    return [tensor for tensor in (*gradients, dresidual if passes.job.writes_dresidual else None) if tensor is not None]
+    return [
+        tensor
+        for tensor in (*gradients, dresidual if passes.job.writes_dresidual else None)
+        if tensor is not None
+    ]
 
 
-def _backward_shapes(dy: Tensor, x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any, *rest: Any) -> list[Tensor]:
+def _backward_shapes(
+    dy: Tensor, x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any, *rest: Any
+) -> list[Tensor]:
     writes_dresidual = rest[2] and (rest[6] is not None or mask is not None)
     return [torch.empty_like(t) for t in (x, weight, bias, x if writes_dresidual else None) if t is not None]
 
@@ -126,7 +148,12 @@ torch.library.register_autograd("normkit::forward", _differentiate, setup_contex
 
 def _operators_serve(norm: Norm, operands: Operands, running: Running) -> bool:
     x = operands.x
-    if torch.compiler.is_exporting() or _private.transforms_active() or running.group is not None or norm.fixed:
+    if (
+        torch.compiler.is_exporting()
+        or _private.transforms_active()
+        or running.group is not None
+        or norm.fixed
+    ):
         return False
     if type(x) not in (Tensor, torch.nn.Parameter) or not _kernels_exist(x.device, x.dtype):
         return False

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.fx.proxy import TraceError
 
 from normkit import _settings
 from normkit._settings import Norm
 from normkit.torch import _private, _replay, functional
 from normkit.torch._dispatch import normalize
 from normkit.torch._operands import NO_RUNNING, Operands, Running
-from normkit.torch._portable import memory_format
+from normkit.torch._portable import finish, memory_format
 
 BATCH_OPTIONS = {"unbiased_running_var": True, "ghost_size": None, "renorm": None, "allow_single": False}
 
@@ -21,6 +22,15 @@ if TYPE_CHECKING:
     _AnyModule, _AnyNormBase = nn.Module, nn.modules.batchnorm._BatchNorm
 else:
     _AnyModule = _AnyNormBase = object
+
+
+def with_stock_strides(x: Tensor) -> Tensor:
+    """PyTorch's layers keep channels last, and make every other order contiguous."""
+    return (
+        x
+        if x.is_nested or x.is_contiguous() or memory_format(x) != torch.contiguous_format
+        else x.contiguous()
+    )
 
 
 class Layer(_AnyModule):
@@ -51,8 +61,8 @@ class Layer(_AnyModule):
         """activation(norm(input) + residual). Positions where `mask` is False are left out."""
         if not isinstance(input, Tensor):
             return self._traced(input, activation, negative_slope, residual, mask)
-        if self._stock_strides and not input.is_nested and not input.is_contiguous():
-            input = input if memory_format(input) != torch.contiguous_format else input.contiguous()
+        if self._stock_strides:
+            input = with_stock_strides(input)
         return self._normalize(input, activation, negative_slope, residual, mask)
 
     def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
@@ -62,12 +72,15 @@ class Layer(_AnyModule):
         """Under `torch.fx` the layer is one node, as PyTorch's layers are."""
         if not isinstance(x, Proxy):
             raise TypeError(f"input must be a tensor, got {type(x).__name__}")
-        given = {"activation": activation, "negative_slope": slope, "residual": residual, "mask": mask}
-        given["negative_slope"] = slope if activation == "leaky_relu" else None
+        given = {"activation": activation, "residual": residual, "mask": mask}
         options = {name: value for name, value in given.items() if value is not None}
         tracer: Any = x.tracer
-        if tracer.root is self:
-            return tracer.create_proxy("call_method", "_normalize", (self, x, activation, slope, residual, mask), {})
+        if tracer.root is self or type(self).forward.__module__ != __name__:
+            # The tracer is already inside this module, and a node for it would run it twice.
+            if any(not isinstance(value, Proxy) or tracer.root is not self for value in options.values()):
+                raise TraceError("torch.fx cannot trace a subclass that passes activation, residual or mask")
+            return super().forward(x)
+        options |= {"negative_slope": slope} if activation == "leaky_relu" else {}
         return tracer.create_proxy("call_module", tracer.path_of_module(self), (x,), options)
 
     def _affine(self) -> tuple[Any, Any]:
@@ -76,28 +89,43 @@ class Layer(_AnyModule):
             return parameters["weight"], parameters["bias"]
         return self.weight, getattr(self, "bias", None)
 
-    def _context(self, x: Tensor, mask: Tensor | None, running: Running) -> tuple[Tensor | None, Running]:
-        """The mask and the running statistics of this call, which a checkpoint's repeat must see again."""
-        if torch.compiler.is_compiling() or not _private.checkpoint_possible():
-            return self._mask_for(x) if mask is None and self._mask_for else mask, running
+    def _run(self, norm: Norm, x: Tensor, residual: Any, mask: Any, running: Running) -> Tensor:
+        """For the norms that take a mask or keep statistics."""
+        supplied = None
+        if not torch.compiler.is_compiling() and _private.checkpoint_possible():
+            supplied, before = _replay.remembered(self, lambda: self._first_run(norm, x, mask, running))
+            running = before if before is not None and _private.backward_pass_id() >= 0 else running
+        elif mask is None and self._mask_for is not None:
+            supplied = self._mask_for(x)
+        weight, bias = self._affine()
+        if supplied is None or residual is None or not self._stock_strides:
+            return self._compute(
+                norm, Operands(x, weight, bias, residual, mask if supplied is None else supplied), running
+            )
+        # The model's own addition knows of no mask, and fusing it must not change its result.
+        z = self._compute(norm._replace(activation=None), Operands(x, weight, bias, None, supplied), running)
+        return finish(norm, z, residual, None)
 
-        def first_run() -> tuple[Tensor | None, Running | None]:
-            supplied = self._mask_for(x) if mask is None and self._mask_for else None
-            reads = running.renorm or mask is not None or supplied is not None or getattr(self, "allow_single", False)
-            if not (running.updates and (reads or running.group is not None)):
-                return supplied, None
-            assert running.mean is not None and running.variance is not None
-            return supplied, running._replace(mean=running.mean.clone(), variance=running.variance.clone())
+    def _first_run(
+        self, norm: Norm, x: Tensor, mask: Any, running: Running
+    ) -> tuple[Tensor | None, Running | None]:
+        """What a checkpoint's repeat must see again: the supplied mask, and running statistics that are read."""
+        supplied = self._mask_for(x) if mask is None and self._mask_for is not None else None
+        reads = norm.renorm or norm.allow_single or norm.sync or mask is not None or supplied is not None
+        if not (reads and running.updates and running.mean is not None and running.variance is not None):
+            return supplied, None
+        return supplied, running._replace(mean=running.mean.clone(), variance=running.variance.clone())
 
-        supplied, before = _replay.remembered(self, first_run)
-        repeated = before is not None and _private.backward_pass_id() >= 0
-        return supplied if mask is None else mask, before if before is not None and repeated else running
+    def _compute(self, norm: Norm, operands: Operands, running: Running) -> Tensor:
+        return normalize(norm, operands, running)
 
     def __prepare_scriptable__(self) -> Self:
-        raise RuntimeError("TorchScript cannot compile normkit's layers; call normkit.torch.revert(model) first")
+        raise RuntimeError(
+            "TorchScript cannot compile normkit's layers; call normkit.torch.revert(model) first"
+        )
 
 
-class _Tracking(Layer, _AnyNormBase):
+class Tracking(Layer, _AnyNormBase):
     """Running statistics stay at least float32: in 16 bits they overflow, and small updates vanish."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -116,7 +144,9 @@ class _Tracking(Layer, _AnyNormBase):
 
         def convert(tensor: Tensor) -> Tensor:
             converted = fn(tensor)
-            if converted.dtype.itemsize < 4 <= tensor.dtype.itemsize and any(tensor is values for values in kept):
+            if converted.dtype.itemsize < 4 <= tensor.dtype.itemsize and any(
+                tensor is values for values in kept
+            ):
                 return tensor.to(converted.device, torch.float32)
             return converted
 
@@ -133,11 +163,12 @@ class _Tracking(Layer, _AnyNormBase):
         return self.running_mean, self.running_var, self.num_batches_tracked
 
 
-class BatchNorm(_Tracking):
+class BatchNorm(Tracking):
     unbiased_running_var = True
     ghost_size: int | None = None
     renorm: tuple[float, float] | None = None
     allow_single = False
+    _synchronized = False
 
     def __init__(
         self,
@@ -154,12 +185,20 @@ class BatchNorm(_Tracking):
         _settings.check_renorm_has_running(renorm, self.track_running_stats)
 
     def extra_repr(self) -> str:
-        changed = [f", {name}={getattr(self, name)}" for name, usual in BATCH_OPTIONS.items() if getattr(self, name) != usual]
+        changed = [
+            f", {name}={getattr(self, name)}"
+            for name, usual in BATCH_OPTIONS.items()
+            if getattr(self, name) != usual
+        ]
         return super().extra_repr() + "".join(changed)
 
-    def shared_with(self) -> Any:
+    def _group(self) -> Any:
         """The process group whose ranks form one batch, or None."""
-        return None
+        distributed = torch.distributed
+        if not (self.training and distributed.is_available() and distributed.is_initialized()):
+            return None
+        group = getattr(self, "process_group", None) or distributed.group.WORLD
+        return group if distributed.get_world_size(group) > 1 else None
 
     def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
         self._check_input_dim(x)
@@ -167,16 +206,29 @@ class BatchNorm(_Tracking):
         if not self.training and mean is not None:
             norm, running = Norm("batch", self.eps, activation, slope, True), Running(mean, variance)
         else:
-            group, renorm, ghost_size = self.shared_with(), self.renorm, self.ghost_size
+            group, renorm, ghost_size = (
+                self._group() if self._synchronized else None,
+                self.renorm,
+                self.ghost_size,
+            )
             options = (self.unbiased_running_var, ghost_size, renorm is not None, self.allow_single)
-            norm = Norm("batch", self.eps, activation, slope, False, 1, (), *options, group is not None and not ghost_size)
+            norm = Norm(
+                "batch",
+                self.eps,
+                activation,
+                slope,
+                False,
+                1,
+                (),
+                *options,
+                group is not None and not ghost_size,
+            )
             if mean is None or not self.track_running_stats:
                 running = Running(group=group if norm.sync else None)
             else:
                 momentum = 0.0 if counter is None and self.momentum is None else self.momentum
                 running = Running(mean, variance, counter, True, momentum, renorm, group)
-        mask, running = self._context(x, mask, running)
-        return normalize(norm, Operands(x, *self._affine(), residual, mask), running)
+        return self._run(norm, x, residual, mask, running)
 
 
 class BatchNorm1d(BatchNorm, nn.BatchNorm1d):
@@ -194,15 +246,18 @@ class BatchNorm3d(BatchNorm, nn.BatchNorm3d):
 class SyncBatchNorm(BatchNorm, nn.SyncBatchNorm):
     """BatchNorm over the batches of all ranks, on any back end of `torch.distributed`."""
 
-    def shared_with(self) -> Any:
-        distributed = torch.distributed
-        if not (self.training and distributed.is_available() and distributed.is_initialized()):
-            return None
-        group = self.process_group or distributed.group.WORLD
-        return group if distributed.get_world_size(group) > 1 else None
+    _synchronized = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _private.let_cpu_data_parallel_accept(SyncBatchNorm)
+        super().__setstate__(state)
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        _private.let_cpu_data_parallel_accept(SyncBatchNorm)
+        super().__init__(*arguments, **options)
 
 
-class InstanceNorm(_Tracking):
+class InstanceNorm(Tracking):
     def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
         self._check_input_dim(x)
         axis = x.dim() - _private.unbatched_rank(self)
@@ -215,12 +270,16 @@ class InstanceNorm(_Tracking):
         fixed = self.track_running_stats and not self.training
         # As in PyTorch, no batches are counted, and momentum=None means no update.
         running = Running(mean, variance, None, not fixed and mean is not None, self.momentum or 0.0)
-        mask, running = self._context(x, mask, running)
-        if axis == 0:
-            x, residual, mask = [t.unsqueeze(0) if isinstance(t, Tensor) else t for t in (x, residual, mask)]
-        norm = Norm("instance", self.eps, activation, slope, fixed)
-        y = normalize(norm, Operands(x, *self._affine(), residual, mask), running)
-        return y.squeeze(0) if axis == 0 else y
+        return self._run(Norm("instance", self.eps, activation, slope, fixed), x, residual, mask, running)
+
+    def _compute(self, norm: Norm, operands: Operands, running: Running) -> Tensor:
+        x, weight, bias, residual, mask = operands
+        if x.dim() > _private.unbatched_rank(self):
+            return normalize(norm, operands, running)
+        residual, mask = [
+            tensor.unsqueeze(0) if isinstance(tensor, Tensor) else tensor for tensor in (residual, mask)
+        ]
+        return normalize(norm, Operands(x.unsqueeze(0), weight, bias, residual, mask), running).squeeze(0)
 
 
 class InstanceNorm1d(InstanceNorm, nn.InstanceNorm1d):
@@ -243,9 +302,8 @@ class GroupNorm(Layer, nn.GroupNorm):
         super().__init__(num_groups, num_channels, *arguments, **options)
 
     def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
-        mask = self._context(x, mask, NO_RUNNING)[0]
         norm = Norm("group", self.eps, activation, slope, False, self.num_groups)
-        return normalize(norm, Operands(x, *self._affine(), residual, mask), NO_RUNNING)
+        return self._run(norm, x, residual, mask, NO_RUNNING)
 
 
 class LayerNorm(Layer, nn.LayerNorm):

@@ -16,8 +16,6 @@ from normkit.torch import _portable, _private
 from normkit.torch._cpu_launcher import CpuLauncher
 from normkit.torch._operands import DTYPE_NAMES, Operands, Running, real_dtype
 
-MOST_BIT_SLACK = 4096  # bytes that a back end may need beyond one bit an element
-
 
 def _moments(statistics: Tensor, job: Job) -> Moments:
     if job.extended:
@@ -52,12 +50,16 @@ class _EmptyLauncher:
             *sizes_and_type[:2], dtype=sizes_and_type[2], device=device
         )
 
-    def forward(self, tensors: tuple[Any, ...], updates: bool, momentum: Any, renorm: Any, exchange: Any) -> None:
+    def forward(
+        self, tensors: tuple[Any, ...], updates: bool, momentum: Any, renorm: Any, exchange: Any
+    ) -> None:
         statistics = tensors[7].zero_()
         if exchange is not None:
             exchange()
         if updates:
-            _portable.update_running(self.job, _moments(statistics, self.job), Running(*tensors[8:], True, momentum))  # type: ignore[call-arg]
+            _portable.update_running(
+                self.job, _moments(statistics, self.job), Running(*tensors[8:], True, momentum)
+            )  # type: ignore[call-arg]
 
     def backward(self, tensors: tuple[Any, ...], exchange: Any) -> None:
         for gradient in tensors[-2:]:
@@ -120,7 +122,9 @@ class Passes:
         self.adds_residual, self.writes_dresidual = self.job.residual, self.job.writes_dresidual
         self.recomputes_activation = norm.activation is not None and not self.job.keeps_bits
         self.bit_bytes = self.launcher.bit_bytes
-        self.parameter_shape = tuple(norm.shape[axis] for axis in self.parameter_order) if norm.trailing else (x.shape[1],)
+        self.parameter_shape = (
+            tuple(norm.shape[axis] for axis in self.parameter_order) if norm.trailing else (x.shape[1],)
+        )
         self.like_x = (tuple(x.shape), self.strides, x.dtype)
         self.like_parameter = _dense(self.parameter_shape, self.parameter_dtype)
         self.like_statistics = _dense(self.job.statistics_shape, torch.float64)
@@ -141,7 +145,9 @@ class Passes:
         x, weight, bias, residual, mask = operands
         if self.copies_parameters:
             weight, bias = (
-                None if tensor is None else tensor.permute(self.parameter_order).to(self.parameter_dtype).contiguous()
+                None
+                if tensor is None
+                else tensor.permute(self.parameter_order).to(self.parameter_dtype).contiguous()
                 for tensor in (weight, bias)
             )
         mask = _portable.with_channel_axis(mask, x)
@@ -181,13 +187,17 @@ class Passes:
 
     def is_ready(self, dy: Tensor, saved: tuple[Any, ...]) -> bool:
         """Whether these are like tensors that `make_ready` found nothing wrong with."""
-        return self._ready is not None and self._ready(dy, *[tensor for tensor in saved[:4] if tensor is not None])
+        return self._ready is not None and self._ready(
+            dy, *[tensor for tensor in saved[:4] if tensor is not None]
+        )
 
     def make_ready(self, dy: Tensor, saved: tuple[Any, ...]) -> tuple[tuple[Any, ...], bool]:
         """The saved tensors as the kernels need them, and whether dy must be copied."""
         x, weight, bias, residual, mask, *rest = saved
         if x.shape != self.shape or x.device != self.device or not (self._fits(weight) and self._fits(bias)):
-            raise RuntimeError("the input or a parameter changed shape, type or device since the forward pass")
+            raise RuntimeError(
+                "the input or a parameter changed shape, type or device since the forward pass"
+            )
         if all(tensor is None or self.in_layout(tensor) for tensor in (dy, x, residual)):
             self._ready = _private.matcher(dy, *[tensor for tensor in saved[:4] if tensor is not None])
         # Hooks on saved tensors may give them back with other strides.
@@ -195,7 +205,13 @@ class Passes:
         return (self.laid_out(x), weight, bias, residual, mask, *rest), not self.in_layout(dy)
 
     def backward(
-        self, dy: Tensor, saved: tuple[Any, ...], wants_weight: bool, wants_bias: bool, group: Any, ready: bool = False
+        self,
+        dy: Tensor,
+        saved: tuple[Any, ...],
+        wants_weight: bool,
+        wants_bias: bool,
+        group: Any,
+        ready: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         """The gradients of x, weight, bias and residual."""
         launcher, dense = self.launcher, dy

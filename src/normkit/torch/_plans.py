@@ -22,7 +22,9 @@ def _plan(norm: Norm, operands: Operands, running: Running, threads: int) -> Pas
         return None
     if operands.residual is not None and operands.residual.dtype != x.dtype:
         return None
-    if counter is not None and (counter.dtype != torch.int64 or counter.numel() != 1 or counter.device != x.device):
+    if counter is not None and (
+        counter.dtype != torch.int64 or counter.numel() != 1 or counter.device != x.device
+    ):
         return None
     dtypes = [DTYPE_NAMES[x.dtype]]
     if mean is not None and variance is not None:
@@ -56,7 +58,9 @@ def passes_for(norm: Norm, operands: Operands, running: Running, threads: int = 
     for matches, passes in known:
         if matches(*tensors):
             return passes
-    if _private.operations_are_watched() or any(type(t) not in (Tensor, torch.nn.Parameter) or t.is_nested for t in tensors):
+    if _private.operations_are_watched() or any(
+        type(t) not in (Tensor, torch.nn.Parameter) or t.is_nested for t in tensors
+    ):
         return None
     check_call(norm, operands, running)
     passes = _plan(norm, operands, running, threads)

@@ -1,7 +1,9 @@
 """Every private PyTorch interface that normkit calls. `tests/test_private.py` checks each."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +13,9 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+REPLICATE = "_replicate_for_data_parallel"
+_MODULE_CALL = nn.Module._wrapped_call_impl
 
 BatchNormBase = nn.modules.batchnorm._BatchNorm
 InstanceNormBase = nn.modules.instancenorm._InstanceNorm
@@ -22,10 +27,19 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _tracing_state = torch._C._get_tracing_state
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _forward_grad_enabled = torch._C._is_fwd_grad_enabled
+outside_function_modes = torch._C.DisableTorchFunction
 
 # (shape, strides, dtype) -> tensor, in half the time of `torch.empty_like`. On a GPU, the current one.
 empty_on_cpu: Callable[..., Tensor] = _guards._empty_strided_cpu  # type: ignore[attr-defined]
 empty_on_gpu: Callable[..., Tensor] = _guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+def current_gpu() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_gpu_stream(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)
 
 
 def matcher(*tensors: Tensor) -> Callable[..., bool]:
@@ -64,7 +78,11 @@ def running_node_number() -> int:
 
 def checkpoint_possible() -> bool:
     """False where this call is certainly outside a checkpoint's first run and its repeat."""
-    return backward_pass_id() >= 0 or _saved_tensor_hooks(False) is not None or (not _forward_grad_enabled() and inside_function_forward())
+    return (
+        backward_pass_id() >= 0
+        or _saved_tensor_hooks(False) is not None
+        or (not _forward_grad_enabled() and inside_function_forward())
+    )
 
 
 def unpack_hook() -> Callable[..., Any] | None:
@@ -131,9 +149,9 @@ def surely(condition: bool) -> bool:
     return statically_known_true(condition)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling the module does anything besides running its class's `forward`."""
-    return bool(
+def is_plain_call(module: nn.Module) -> bool:
+    """Whether calling the module does nothing but run its `forward`."""
+    return type(module).__call__ is _MODULE_CALL and not (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
@@ -144,6 +162,24 @@ def has_hooks(module: nn.Module) -> bool:
         or _module._global_backward_pre_hooks
         or module._compiled_call_impl is not None
     )
+
+
+def module_calls_are_traced() -> bool:
+    """`torch.fx` replaces `Module.__call__` while it traces."""
+    return nn.Module.__call__ is not _MODULE_CALL or _tracing_state() is not None
+
+
+@functools.cache
+def let_cpu_data_parallel_accept(kind: type) -> None:
+    """DistributedDataParallel refuses any `nn.SyncBatchNorm` on the CPU, where PyTorch's own cannot run."""
+    parallel = nn.parallel.DistributedDataParallel
+    check = parallel._passing_sync_batchnorm_handle
+
+    def check_the_others(self: Any, module: nn.Module) -> None:
+        others = [layer for layer in module.modules() if not isinstance(layer, kind)]
+        check(self, SimpleNamespace(modules=lambda: others))
+
+    parallel._passing_sync_batchnorm_handle = check_the_others  # type: ignore[method-assign]
 
 
 def parameters(module: nn.Module) -> dict[str, Any]:
@@ -159,6 +195,6 @@ def unbatched_rank(instance_norm: Any) -> int:
     return int(instance_norm._get_no_batch_dim())
 
 
-def children(module: nn.Module) -> dict[str, Any]:
-    """Submodules by name, repeated ones included."""
-    return module._modules
+def replace_parameters(module: nn.Module, values: dict[str, Any]) -> None:
+    """For a shallow copy, which otherwise shares its table of parameters with the original."""
+    module._parameters = module._parameters | values

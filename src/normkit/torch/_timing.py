@@ -26,7 +26,8 @@ def race(
         return (time.perf_counter() - start) / repeats
 
     repeats = {
-        name: max(1, round(_SHORTEST_TURN / min(seconds(call, 1), seconds(call, 1)))) for name, call in rivals.items()
+        name: max(1, round(_SHORTEST_TURN / min(seconds(call, 1), seconds(call, 1))))
+        for name, call in rivals.items()
     }
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in turns:
@@ -41,7 +42,14 @@ def environment(device: torch.device) -> dict[str, object]:
         hardware = torch.cuda.get_device_name(device)
     else:
         info = Path("/proc/cpuinfo")
-        names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+        names = (
+            [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+        )
         hardware = names[0].partition(": ")[2] if names else platform.processor()
     versions = {name: metadata.version(name) for name in ("torch", "numba", "numpy")}
-    return {"hardware": hardware, "threads": torch.get_num_threads(), "python": platform.python_version(), **versions}
+    return {
+        "hardware": hardware,
+        "threads": torch.get_num_threads(),
+        "python": platform.python_version(),
+        **versions,
+    }

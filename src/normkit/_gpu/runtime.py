@@ -1,0 +1,128 @@
+"""Launching. The only file that depends on how a Triton version, or PyTorch's CUDA layer, works inside."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from normkit._gpu.kernels.call import Variant
+from normkit._gpu.kernels.entry import normkit_kernel
+from normkit.torch import _private
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+MOST_TICKETS = 4096
+_STREAM_SLOTS = 64
+
+
+def multiprocessors(device: torch.device) -> int:
+    return 2 if INTERPRETED else int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+class Tickets:
+    """Counters by which the last program of a unit knows itself. Kernels leave them at 0.
+
+    Launches on one stream never overlap, so they share a set. A captured graph can be replayed on
+    any stream, so it gets its own.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        with torch.inference_mode(False):
+            self.free = list(torch.zeros(_STREAM_SLOTS, MOST_TICKETS, dtype=torch.int32, device=device))
+        self.idle = self.free.pop()  # for launches that take no ticket
+        self.no_counter = self.idle.view(torch.int64)
+        self.by_stream: dict[int, Tensor] = {}
+
+    def on(self, stream: int) -> Tensor:
+        if INTERPRETED or not torch.cuda.is_current_stream_capturing():
+            if stream in self.by_stream:
+                return self.by_stream[stream]
+            if self.free:
+                return self.by_stream.setdefault(stream, self.free.pop())
+        return torch.zeros(MOST_TICKETS, dtype=torch.int32, device=self.device)
+
+
+tickets_of = functools.cache(Tickets)
+
+
+def current_stream(device: torch.device) -> int:
+    return 0 if INTERPRETED else _private.current_gpu_stream(device.index)
+
+
+class Kernel:
+    """One compiled step, for arrays of fixed types on one device.
+
+    Triton's entry point inspects every argument at every launch, which costs more than a small
+    kernel. It serves the first launch and misaligned arrays; the rest go straight to the launcher.
+    """
+
+    direct = True  # False once this Triton's launcher has refused our arguments
+
+    def __init__(
+        self, step: str, variant: Variant, warps: int, device: torch.device, dtypes: tuple[Any, ...]
+    ) -> None:
+        self.constants, self.device = (step, variant), device
+        # Left alone, the merging code takes so many registers that only one program fits a multiprocessor.
+        self.options = {"num_warps": warps, "maxnreg": 128}
+        self.compiled: Any = None
+
+    def launch(
+        self,
+        programs: int,
+        stream: int,
+        tensors: Sequence[Tensor],
+        addresses: Sequence[int] | None,
+        integers: Sequence[int],
+    ) -> None:
+        """`addresses` is None unless all are multiples of 16."""
+        compiled = self.compiled
+        if INTERPRETED:
+            normkit_kernel[(programs,)](*tensors, *integers, *self.constants)
+        elif _private.current_gpu() != self.device.index:
+            with torch.cuda.device(self.device):
+                self.launch(programs, stream, tensors, addresses, integers)
+        elif compiled is not None and addresses is not None and Kernel.direct:
+            header = (programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None)
+            try:
+                compiled.run(*header, *addresses, *integers, *self.constants)
+            except TypeError:  # raised while reading the arguments, so nothing has run
+                Kernel.direct = False
+                self.launch(programs, stream, tensors, addresses, integers)
+        else:
+            compiled = normkit_kernel[(programs,)](*tensors, *integers, *self.constants, **self.options)
+            self.compiled = self.compiled if addresses is None else compiled
+
+
+kernel_for = functools.cache(Kernel)
+
+
+@triton.jit
+def _probe(flag):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+    triton.language.store(flag, 0)
+
+
+@functools.cache
+def usable(device: torch.device) -> bool:
+    """Whether Triton can build and launch a kernel on this device."""
+    if INTERPRETED:
+        return True
+    if device.type != "cuda":
+        raise RuntimeError("NORMKIT_BACKEND=triton needs TRITON_INTERPRET=1 for tensors on the CPU")
+    if torch.version.hip is not None or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    tickets = tickets_of(device)
+    try:
+        with torch.cuda.device(device):
+            _probe[(1,)](tickets.idle)
+    except Exception as error:
+        warnings.warn(
+            f"Triton cannot run on {device} ({error}); normkit will use PyTorch's operators", stacklevel=2
+        )
+        return False
+    # Other streams must find the tickets zeroed.
+    torch.cuda.current_stream(device).synchronize()
+    return True

@@ -1,0 +1,34 @@
+"""How the tools feed a batch to a model."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Forward = Callable[[Any, Any], Any]
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((t.device for t in itertools.chain(model.parameters(), model.buffers())), torch.device("cpu"))
+
+
+def feed(model: nn.Module, batch: Any) -> Any:
+    """Call the model on a tensor, an (input, target) pair or a dict of keywords, moved to its device."""
+    device = device_of(model)
+    if isinstance(batch, tuple | list) and batch:
+        batch = batch[0]
+    if isinstance(batch, Mapping):
+        return model(
+            **{
+                name: value.to(device) if isinstance(value, Tensor) else value
+                for name, value in batch.items()
+            }
+        )
+    if not isinstance(batch, Tensor):
+        raise TypeError(
+            f"a batch must be a tensor, an (input, target) pair or a dict of keywords, got {type(batch).__name__}; "
+            "for anything else pass forward=lambda model, batch: ..."
+        )
+    return model(batch.to(device))

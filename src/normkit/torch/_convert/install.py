@@ -1,0 +1,120 @@
+"""Gives one module a forward that fuses, as an attribute of that instance. Its class is not touched."""
+
+import functools
+from collections.abc import Iterable
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from normkit.torch import _private
+from normkit.torch._convert.scope import TWINS, Scope
+from normkit.torch._convert.source import rewritten
+from normkit.torch._convert.twins import handwritten_twin
+
+_ATTRIBUTES = ("forward", "__reduce_ex__", _private.REPLICATE)
+
+
+def is_installed(module: nn.Module) -> bool:
+    return hasattr(module.__dict__.get("forward"), TWINS)
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why the module's forward cannot be replaced."""
+    kind = type(module)
+    if "forward" in module.__dict__ and not is_installed(module):
+        return "its forward was replaced on the instance"
+    if isinstance(module, torch.jit.ScriptModule) or kind.__reduce__ is not object.__reduce__:
+        return "it is a generated module"
+    twin = handwritten_twin(module) or rewritten(kind.forward)
+    return f"its forward was left alone, because {twin}" if isinstance(twin, str) else None
+
+
+def _recording() -> bool:
+    """Tracers and exporters record module calls, so they get the original code."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    return _private.module_calls_are_traced()
+
+
+def _rewritten_twin(function: Any) -> Any:
+    twin = rewritten(function)
+    if isinstance(twin, str):
+        return None
+    if twin.takes_held:
+        return twin.function
+    return lambda self, scope, *arguments, **keywords: twin.function(
+        self, scope, *map(scope.value, arguments), **keywords
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _fused_forward(original: Any, twin: Any, methods: tuple[Any, ...], fuses: bool) -> Any:
+    twins = {method: made for method in methods if (made := _rewritten_twin(method))}
+    twin = twins[original] = twin or _rewritten_twin(original)
+
+    def forward(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if _recording() or type(self).forward is not original:
+            return type(self).forward(self, *arguments, **keywords)
+        scope = Scope(self, fuses)
+        return scope.settle(twin(self, scope, *arguments, **keywords))
+
+    # The compiler limits recompilations per code object, so each class gets its own.
+    own = FunctionType(forward.__code__.replace(), forward.__globals__, closure=forward.__closure__)
+    functools.update_wrapper(own, original)
+    own.__dict__.update({TWINS: twins, "fuses": fuses})
+    return own
+
+
+def _method_names(module: nn.Module, methods: Iterable[Any]) -> tuple[tuple[type, str], ...]:
+    """Each method as the class that defines it and its name there, which can be pickled."""
+    methods = set(methods) - {type(module).forward}
+    return tuple(
+        (kind, name)
+        for kind in type(module).__mro__
+        for name, value in vars(kind).items()
+        if isinstance(value, FunctionType) and value in methods
+    )
+
+
+def install(module: nn.Module, methods: Iterable[Any] = (), fuses: bool = True) -> None:
+    """`methods` are the functions, besides forward, that it calls and that take part in a fusion."""
+    functions = tuple(vars(kind)[name] for kind, name in _method_names(module, methods))
+    forward = _fused_forward(type(module).forward, handwritten_twin(module), functions, fuses)
+    for name, function in zip(_ATTRIBUTES, (forward, _reduce, _replicate), strict=True):
+        module.__dict__[name] = MethodType(function, module)
+
+
+def uninstall(module: nn.Module) -> None:
+    if is_installed(module):
+        for name in _ATTRIBUTES:
+            module.__dict__.pop(name, None)
+
+
+def _replicate(module: Any) -> nn.Module:
+    """`DataParallel` copies attributes as they are, which would leave forward bound to the first device's module."""
+    replica: nn.Module = getattr(type(module), _private.REPLICATE)(module)
+    if is_installed(module):
+        install(replica, getattr(module.forward, TWINS), module.forward.fuses)
+    return replica
+
+
+def _reduce(module: Any, protocol: int) -> Any:
+    """Copies and pickles leave the bound methods out, and install their own."""
+    make, arguments, state, *rest = type(module).__reduce_ex__(module, max(protocol, 2))
+    if not (is_installed(module) and isinstance(state, dict)):
+        return make, arguments, state, *rest
+    state = {name: value for name, value in state.items() if name not in _ATTRIBUTES}
+    methods = _method_names(module, getattr(module.forward, TWINS))
+    return restore, (make, arguments, methods, module.forward.fuses), state, *rest
+
+
+def restore(
+    make: Any, arguments: tuple[Any, ...], methods: Iterable[tuple[type, str]], fuses: bool
+) -> nn.Module:
+    """Pickled models name this function."""
+    module: nn.Module = make(*arguments)
+    if obstacle(module) is None:
+        install(module, [vars(kind).get(name) for kind, name in methods], fuses)
+    return module

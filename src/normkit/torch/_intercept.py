@@ -1,0 +1,76 @@
+"""Lets a tool stand in for the arithmetic of BatchNorm layers, plain or converted, without changing their state."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from normkit._settings import Norm
+from normkit.torch._layers import BatchNorm
+from normkit.torch._operands import Operands
+
+# (layer, its call in eval mode) -> output
+StandIn = Callable[[Any, Norm, Operands], Tensor]
+
+
+def _batch_norm_arguments(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> tuple[Tensor | None, Norm, Operands]:
+    return running_mean, Norm("batch", eps, fixed=True), Operands(input, weight, bias, None, None)
+
+
+class _PlainLayers(TorchFunctionMode):
+    """Catches the function, not the module, so a subclass's own steps before and after it still run."""
+
+    def __init__(self, layers: list[Any], stand_in: StandIn) -> None:
+        self.layers = {id(layer.running_mean): layer for layer in layers}
+        self.stand_in = stand_in
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is F.batch_norm:
+            running_mean, norm, operands = _batch_norm_arguments(*arguments, **keywords or {})
+            if id(running_mean) in self.layers:
+                return self.stand_in(self.layers[id(running_mean)], norm, operands)
+        return function(*arguments, **keywords or {})
+
+
+@contextlib.contextmanager
+def intercepted(layers: Collection[Any], stand_in: StandIn) -> Iterator[None]:
+    """For layers in eval mode."""
+    ours = [layer for layer in layers if isinstance(layer, BatchNorm)]
+    plain = [layer for layer in layers if not isinstance(layer, BatchNorm)]
+
+    def replacement(layer: BatchNorm) -> Callable[..., Tensor]:
+        return lambda norm, operands, running: stand_in(layer, norm, operands)
+
+    try:
+        for layer in ours:
+            layer.__dict__["_compute"] = replacement(layer)
+        with _PlainLayers(plain, stand_in) if plain else contextlib.nullcontext():
+            yield
+    finally:
+        for layer in ours:
+            layer.__dict__.pop("_compute", None)
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, then each module's own mode again. Overrides of `train` are not run."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

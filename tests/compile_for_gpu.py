@@ -1,0 +1,112 @@
+"""Compiles the kernels that a list of calls would launch, for cards that need not be present.
+
+Run by `test_gpu.py` in a process of its own, outside Triton's interpreter. Prints a line of JSON a kernel.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from oracle import Problem, run_torch
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from normkit import _settings
+from normkit._gpu import plan, runtime
+from normkit._gpu.kernels.entry import normkit_kernel
+
+LAST = (0, 2, 3, 1)
+BF16 = torch.bfloat16
+PROBLEMS = [
+    Problem("batch", (8, 64, 28, 28), BF16, LAST, "relu"),
+    Problem("batch", (8, 64, 28, 28), BF16, LAST, "relu", residual=True),
+    Problem(
+        "batch",
+        (8, 24, 28, 28),
+        torch.float16,
+        None,
+        "relu6",
+        residual=True,
+        masked=True,
+        options={"renorm": (3, 5)},
+    ),
+    Problem("batch", (8, 3, 7, 7), torch.float64, LAST, "leaky_relu", residual=True, training=False),
+    Problem("instance", (8, 64, 7, 7), activation="hardswish"),
+    Problem("group", (2, 320, 32, 32), BF16, LAST, "silu", groups=32),
+    Problem("layer", (640, 768), BF16, activation="gelu"),
+    Problem("rms", (4, 20_000), activation="relu", residual=True),
+]
+
+
+def resources(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    return {name.lower(): int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK")}
+
+
+def compile_launch(kernel, arguments, capability):
+    """As the first launch would: through Triton's own binding of the arguments."""
+    target = GPUTarget("cuda", capability, 32)
+    backend, options = make_backend(target), dict(kernel.options)
+    bind = create_function_from_signature(normkit_kernel.signature, normkit_kernel.params, backend)
+    bound, specialization, parsed = bind(*arguments, **options)
+    parsed, signature, constants, attributes = normkit_kernel._pack_args(
+        backend, options, bound, specialization, parsed
+    )
+    source = ASTSource(normkit_kernel, signature, constants, attributes)
+    return triton.compile(source, target, parsed.__dict__), specialization
+
+
+def main(capability):
+    seen = {}
+
+    def launch(kernel, programs, stream, tensors, addresses, integers):
+        compiled, specialization = compile_launch(
+            kernel, (*tensors, *integers, *kernel.constants), capability
+        )
+        if kernel in seen:
+            assert seen[kernel] == specialization, (
+                "a direct launch would run code compiled for other arguments"
+            )
+            return
+        seen[kernel] = specialization
+        step, variant = kernel.constants
+        wide_loads = bool(re.search(r"ld\.global\S*\.v4|cp\.async\S* \[.*(0x10|16)", compiled.asm["ptx"]))
+        report = {
+            "step": step,
+            "backward": variant.backward,
+            "vector": variant.vector,
+            "wide_loads": wide_loads,
+        }
+        print(
+            json.dumps(report | resources(compiled.asm["cubin"]) | {"shared": compiled.metadata.shared}),
+            flush=True,
+        )
+
+    _settings.BACKEND = "triton"
+    runtime.INTERPRETED, runtime.Kernel.launch = True, launch
+    for problem in PROBLEMS:
+        run_torch(problem, problem.data(), "cpu")
+    plan.WIDE_FROM = 0
+    problem = Problem("batch", (8, 16, 24, 24), BF16, masked=True)
+    run_torch(problem, problem.data(), "cpu")
+    kernel = next(reversed(seen))
+    x = torch.zeros(64)
+    tensors = [x] * 10 + [x.long(), x, x, x, x.int()]
+    shared = runtime.Kernel(
+        "correct_shared", kernel.constants[1]._replace(backward=False, has_running=True), 8, None, ()
+    )
+    launch(shared, 1, 0, [*tensors[:7], x.double(), *tensors[8:]], None, [1] * 16)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
