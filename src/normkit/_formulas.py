@@ -34,33 +34,25 @@ def local_sum(values: Array) -> Array:
 
 def centre(
     xp: Any, job: Job, x: Array, counted: Array, total: Callable[[Array], Array]
-) -> tuple[Array, Moments]:
-    """x - mean, and the moments. `counted` is a mask or None; `total` sums over one statistic."""
+) -> tuple[Array, Moments, Array]:
+    """x - mean, the moments, and what rounding the mean lost. `total` sums over one statistic."""
 
     def only_counted(values: Array) -> Array:
         return values if counted is None else xp.where(counted, values, 0)
 
-    centred = only_counted(x)
     if counted is None and not job.sync:
         count = xp.ones_like(x[:, :1, :, :1, :1]) * (x.shape[1] * x.shape[3] * x.shape[4])
     else:
         count = total(only_counted(xp.ones_like(x)))
-    divisor, mean = xp.clip(count, 1, None), xp.zeros_like(count)
-    for _ in range(2 if job.centred else 0):
-        step = total(centred) / divisor
-        centred, mean = only_counted(centred - step), mean + step
-    return centred, Moments(count, mean, total(centred * centred) / divisor)
-
-
-def correction(
-    xp: Any, job: Job, batch: Moments, running_mean: Array, running_var: Array, renorm: Any
-) -> tuple[Array, Array]:
-    """Batch Renormalization's r and d: x_hat becomes x_hat * r + d. No gradient flows through them."""
-    running_std = xp.sqrt(running_var + job.eps)
-    r = xp.sqrt(batch.variance + job.eps) / running_std
-    d = (batch.mean - running_mean) / running_std
-    r_max, d_max = renorm
-    return xp.clip(r, 1 / r_max, r_max), xp.clip(d, -d_max, d_max)
+    divisor, centred = xp.clip(count, 1, None), x
+    rough = rest = xp.zeros_like(count)
+    if job.centred:
+        rough = total(x) / divisor
+        centred = only_counted(x - rough)
+        rest = total(centred) / divisor
+        centred = only_counted(centred - rest)
+    mean = rough + rest
+    return centred, Moments(count, mean, total(centred * centred) / divisor), rough - mean + rest
 
 
 class Standardized(NamedTuple):
@@ -88,10 +80,14 @@ def standardize(
     if job.fixed:
         scale = 1 / xp.sqrt(running_var + job.eps)
         return Standardized((x - running_mean) * scale, x - running_mean, scale, None)
-    centred, batch = centre(xp, job, x, counted, total)
+    centred, batch, lost = centre(xp, job, x, counted, total)
     scale, shift, single = 1 / xp.sqrt(xp.where(batch.counts > 0, batch.variance + job.eps, 1)), 0, None
     if job.renorm:
-        r, d = correction(xp, job, batch, running_mean, running_var, renorm)
+        # Batch Renormalization: x_hat becomes x_hat * r + d, with no gradient through r or d.
+        r_max, d_max = renorm
+        running_std = xp.sqrt(running_var + job.eps)
+        r = xp.clip(xp.sqrt(batch.variance + job.eps) / running_std, 1 / r_max, r_max)
+        d = xp.clip((batch.mean - running_mean + lost) / running_std, -d_max, d_max)
         scale, shift = scale * constant(r), constant(d)
     if job.single_uses_running:
         single = batch.counts == 1

@@ -68,7 +68,6 @@ def _route(
     masked: bool,
     running: bool,
 ) -> _Route:
-    _settings.check_activation(norm.activation, norm.negative_slope)
     _settings.check_eps(norm.eps)
     order, job = tuple(range(len(shape))), None
     if 0 not in shape:
@@ -235,6 +234,8 @@ class Layer:
         mask: ArrayLike | None = None,
     ) -> np.ndarray:
         """activation(gamma * x_hat + beta + residual). Positions where `mask` is False are left out."""
+        if activation is not None:
+            _settings.check_activation(activation, negative_slope)
         given = _numbers("x", x)
         norm = self._norm(given.dtype, activation, negative_slope)
         parameter_shape = self._checked_shape(norm, given.shape)

@@ -1,7 +1,8 @@
-"""How the tools feed a batch to a model."""
+"""How the tools feed a batch to a model, and read what comes back."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -32,3 +33,13 @@ def feed(model: nn.Module, batch: Any) -> Any:
             "for anything else pass forward=lambda model, batch: ..."
         )
     return model(batch.to(device))
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif is_dataclass(value) and not isinstance(value, Mapping):
+        yield from tensors_in([getattr(value, field.name) for field in fields(value)])
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)

@@ -4,8 +4,7 @@ import copy
 import gc
 import weakref
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from normkit._settings import Norm
 from normkit.torch import _portable, _private
+from normkit.torch._batches import tensors_in
 from normkit.torch._convert import frozen, install, known, swap
 from normkit.torch._convert.api import convert
 from normkit.torch._layers import Layer
@@ -54,21 +54,13 @@ class Folded(nn.Module):
         return _portable.finish(norm, x, residual, _portable.with_channel_axis(mask, x))
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif is_dataclass(value) and not isinstance(value, Mapping):
-        yield from _tensors([getattr(value, field.name) for field in fields(value)])
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
-
-
 def _run(model: nn.Module, example: Any) -> list[Tensor]:
-    example = copy.deepcopy(example) if all(t.is_leaf for t in _tensors(example)) else example
+    example = copy.deepcopy(example) if all(t.is_leaf for t in tensors_in(example)) else example
     arguments, keywords = ((), example) if isinstance(example, Mapping) else (example, {})
     with torch.random.fork_rng(devices=[]):
-        return list(_tensors(model(*arguments if isinstance(arguments, tuple) else (arguments,), **keywords)))
+        return list(
+            tensors_in(model(*arguments if isinstance(arguments, tuple) else (arguments,), **keywords))
+        )
 
 
 def _is_foldable(module: Any) -> bool:
@@ -148,7 +140,7 @@ class _Watcher(TorchFunctionMode):
             function, "__name__", ""
         )
         current = self.inside[-1] if self.inside else None
-        for tensor in _tensors((arguments, keywords)) if name not in _METADATA else ():
+        for tensor in tensors_in((arguments, keywords)) if name not in _METADATA else ():
             if self.owners.get(id(tensor), current) is not current:
                 self.spoiled.add(self.owners[id(tensor)])
             producer = self.origin(tensor)[0]
@@ -168,7 +160,7 @@ class _Watcher(TorchFunctionMode):
         self.sources[module].append(producer)
         if keywords:
             self.takes_options.add(module)
-            self.spoiled.update(self.origin(tensor)[0] for tensor in _tensors(keywords))
+            self.spoiled.update(self.origin(tensor)[0] for tensor in tensors_in(keywords))
         if producer is not None and x is not None and not self.merges(producer, module, inputs, x):
             self.spoiled.add(producer)
 

@@ -13,6 +13,7 @@ from normkit._gpu.kernels.elements import (
     Place,
     add_moments,
     merge_lanes,
+    read,
     read_gradient,
     with_affine,
     write_gradient,
@@ -93,7 +94,8 @@ def _place(call, block, start, end, first_channel, end_channel, V: tl.constexpr)
     else:
         # The hint must sit on an operation of this function: inlining drops it from a call.
         offsets = _offset_of(call, position, V) + _offset_of_block(call, block, V)
-        offsets = tl.max_contiguous(tl.multiple_of(offsets, V.vector), V.vector)
+        VECTOR: tl.constexpr = V.vector
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, VECTOR), VECTOR)
         offsets = offsets[None, :] + channel * multiple(call.span, V)
         keep = position < multiple(end, V)
     inside = _along_positions(keep, V) & valid
@@ -149,7 +151,11 @@ def _find_moments(call, block, split, start, end, first_channel, end_channel, V:
     sample = _first_counted(call, block, start, end, V)
     pivot_offsets = _offset_of(call, sample, V) + _offset_of_block(call, block, V) + channel * call.span
     pivot = real(tl.load(call.x + pivot_offsets, valid & (sample < end), 0.0), V)
-    counts = _along_positions(real(tl.zeros((V.positions,), tl.int32), V), V)
+    # One value may be an outlier, so move to the mean of its tile.
+    nearby, present = _place(call, block, sample, end, first_channel, end_channel, V)
+    distances = tl.where(nearby.counted, read(call.x, nearby, V) - pivot, 0)
+    pivot += tl.sum(distances, AXIS, keep_dims=True) / tl.maximum(tl.sum(real(present, V)), 1)
+    counts = _along_positions(real(tl.full((V.positions,), 0, tl.int32), V), V)
     means = counts + tl.zeros_like(pivot)
     squares = means
     for position in tl.range(start, end, V.positions, num_stages=V.stages):
@@ -180,7 +186,7 @@ def _find_gradient_sums(call, block, split, start, end, first_channel, end_chann
     _statistic, _mean, _variance, centre, scale, shift = _coefficients(call, block, channel, valid, V)
     gamma, beta = parameters(call, channel, valid, V)
     z_scale, z_shift = with_affine(scale, shift, gamma, beta)
-    plain = _along_positions(real(tl.zeros((V.positions,), tl.int32), V), V) + tl.zeros_like(centre)
+    plain = _along_positions(real(tl.full((V.positions,), 0, tl.int32), V), V) + tl.zeros_like(centre)
     products = plain
     for position in tl.range(start, end, V.positions, num_stages=V.stages):
         place, _keep = _place(call, block, position, end, first_channel, end_channel, V)

@@ -58,7 +58,7 @@ def _find_moments(call, row, V: tl.constexpr):
             distance = tl.where(place.inside, distance - mean, 0)
         m2 = tl.sum(distance * distance, 1, keep_dims=True)
     else:
-        counts = real(tl.zeros((1, V.channels), tl.int32), V)
+        counts = real(tl.full((1, V.channels), 0, tl.int32), V)
         means = counts + tl.zeros_like(pivot)
         squares = means
         for start in range(zero, call.channels, V.channels):
@@ -91,7 +91,7 @@ def sum_long_rows(call, V: tl.constexpr):
     row = (index(tl.program_id(0), V) * V.positions + tl.arange(0, V.positions))[:, None]
     mean, variance = stored_moments(call, row, row < call.blocks)
     centre, scale, shift = standardizer(call, row, row < call.blocks, mean, variance, V)
-    plain = real(tl.zeros((V.positions, V.channels), tl.int32), V)
+    plain = real(tl.full((V.positions, V.channels), 0, tl.int32), V)
     products = plain
     for start in range(0, call.channels, V.channels):
         column, valid = _columns(call, start, V)
@@ -111,7 +111,7 @@ def backward(call, V: tl.constexpr):
     split, start = program % call.splits, program // call.splits * V.channels
     column, valid = _columns(call, start, V)
     gamma, beta = parameters(call, column, valid, V)
-    dbeta = real(tl.zeros((V.positions, V.channels), tl.int32), V)
+    dbeta = real(tl.full((V.positions, V.channels), 0, tl.int32), V)
     dgamma = dbeta
     end = tl.minimum((split + 1) * call.share, call.blocks)
     for top in tl.range(split * call.share, end, V.positions, num_stages=V.stages):

@@ -1,0 +1,1 @@
+"""The command line. Each command imports PyTorch only when it runs."""

@@ -1,0 +1,173 @@
+"""The CPU kernels in their surroundings: threads, forks, caches, memory bounds and other processors."""
+
+import ctypes
+import mmap
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import numpy as np
+import pytest
+import torch
+
+import normkit.torch as nk
+from normkit._cpu import kernels, machine
+from normkit._cpu.call import CallType, Variant
+from normkit._cpu.compiler import KERNEL_OPTIONS
+from normkit.numpy import BatchNorm1D, LayerNorm
+
+LARGE = "x = np.random.default_rng(0).normal(size=(512, 256)); "
+NUMPY = "import numpy as np; from normkit.numpy import *; " + LARGE
+
+
+def python(code, **environment):
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
+    result = subprocess.run(
+        [sys.executable, "-W", "error", "-c", code],
+        env=variables,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def test_numpy_layers_never_import_torch():
+    assert python(NUMPY + "LayerNorm(256)(x); import sys; print('torch' in sys.modules)") == "False"
+
+
+def test_threads_share_a_layer():
+    layer, inputs = nk.BatchNorm2d(16).eval(), torch.randn(8, 8, 16, 32, 32)
+
+    def gradient(x):
+        return torch.autograd.grad(
+            layer(x.requires_grad_(), activation="relu").square().sum(), (x, layer.weight)
+        )
+
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(gradient, [x.clone() for x in inputs] * 4))
+    torch.testing.assert_close(results, [gradient(x.clone()) for x in inputs] * 4)
+
+
+def test_threads_under_the_workqueue_layer():
+    code = NUMPY + "from concurrent.futures import *; f = lambda _: LayerNorm(256)(x).std(); "
+    assert (
+        python(
+            code + "print(len(set(ThreadPoolExecutor(4).map(f, range(200)))))",
+            NUMBA_THREADING_LAYER="workqueue",
+        )
+        == "1"
+    )
+
+
+class Normalizing(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        x = torch.randn(512, 256, dtype=torch.float64)
+        return float(LayerNorm(256)(x.numpy()).std() + nk.LayerNorm(256).double()(x).detach().std())
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_forked_workers_after_the_parent_used_threads():
+    data = Normalizing()
+    loader = torch.utils.data.DataLoader(data, num_workers=2, multiprocessing_context="fork", timeout=120)
+    assert [data[0], *map(float, loader)] == pytest.approx([2, 2, 2], abs=1e-3)
+
+
+def test_the_thread_count_of_pytorch_is_left_alone():
+    code = (
+        "import torch; torch.set_num_threads(1); "
+        + NUMPY
+        + "LayerNorm(256)(x); print(torch.get_num_threads())"
+    )
+    assert python(code) == "1"
+
+
+def test_no_writable_folder_for_the_cache():
+    refuse = (
+        "import numba.core.caching as c; c._CacheLocator.ensure_cache_path = lambda self: open('/', 'w'); "
+    )
+    assert python(refuse + NUMPY + "print(round(RMSNorm(256)(x).std()))") == "1"
+
+
+def test_only_what_is_used_is_compiled_and_a_damaged_cache_is_survived(tmp_path):
+    code = NUMPY + "print(round(RMSNorm(256)(x[:2]).std()))"
+    assert python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "1"
+    (compiled,) = tmp_path.rglob("*.nbc")
+    compiled.write_bytes(b"cut short")
+    assert python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "1"
+
+
+@pytest.mark.skipif(not machine.AVX512, reason="runs code for smaller x86 processors")
+@pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", ""])
+def test_processors_without_avx512(features):
+    code = """
+import functools, torch, oracle
+from normkit._cpu import tiling
+tiling.STREAMED_FROM = 0
+for dtype, kind in ((torch.bfloat16, "batch"), (torch.float16, "layer")):
+    for seed in range(6):
+        problem = oracle.random_problem(seed, kind, dtype=dtype, activation="relu", residual=True)
+        oracle.check(problem, functools.partial(oracle.run_torch, device="cpu"))
+print(tiling.LANES)
+"""
+    assert python(code, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES=features) == "16"
+
+
+@pytest.mark.skipif(not machine.AVX, reason="reads x86 assembly")
+@pytest.mark.parametrize("order", ["runs", "columns", "rows"])
+def test_kernels_are_vectorized_and_call_nothing(order):
+    variant = Variant(
+        order, "bfloat16", "float32", "float32", "silu", False, False, False, False, False, True
+    )
+    signature = numba.void(CallType(variant), numba.int64, numba.int64)
+    assembly = numba.cfunc(signature, **KERNEL_OPTIONS)(kernels.forward)._library.get_asm_str()
+    kernel = assembly[: assembly.index(".Lfunc_end0")]
+    assert re.search(r"vdivps\s.*[yz]mm", kernel) and not re.search(r"\bcallq?\s", kernel)
+
+
+def fenced(values, at_end):
+    """A copy that touches a page that may not be read."""
+    pages = -(-values.nbytes // mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages + 1):
+        assert (
+            ctypes.CDLL(None).mprotect(
+                ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE), mmap.PAGESIZE, 0
+            )
+            == 0
+        )
+    start = (pages + 1) * mmap.PAGESIZE - values.nbytes if at_end else mmap.PAGESIZE
+    array = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    array[...] = values
+    return array
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("shape", [(7, 3), (70, 33), (3, 5, 49), (40, 5, 3), (2, 1, 1025)])
+def test_nothing_is_read_out_of_bounds(shape, at_end):
+    x = np.random.default_rng(0).normal(size=shape)
+    for layer in (BatchNorm1D(), LayerNorm(shape[-1])):
+        wanted = layer(x), layer.backward(x**2)
+        np.testing.assert_array_equal(
+            (layer(fenced(x, at_end)), layer.backward(fenced(x**2, at_end))), wanted
+        )
+    mask = torch.from_numpy(fenced(x[:, 0] > -1, at_end))
+    assert nk.BatchNorm1d(shape[1]).double()(torch.from_numpy(x), mask=mask).isfinite().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(2**16 + 8, 2**15), (2**10 + 1, 8, 2**18)])
+def test_more_elements_than_32_bits_count(shape):
+    x = torch.zeros(shape, dtype=torch.bfloat16)
+    x[-1] = 1
+    with torch.no_grad():
+        y = nk.BatchNorm1d(shape[1], eps=1e-12)(x)
+    assert float(y[-1].min()) == pytest.approx((shape[0] - 1) ** 0.5, rel=1e-2)
