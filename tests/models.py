@@ -36,7 +36,7 @@ def randomized(model):
                     *module.named_buffers(recurse=False),
                 ]:
                     if tensor.is_floating_point():
-                        tensor.uniform_(0.5, 1.5).sub_(name in ("bias", "running_mean"))
+                        tensor.uniform_(0.5, 1.5).sub_(float(name in ("bias", "running_mean")))
     return model
 
 

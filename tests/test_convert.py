@@ -111,7 +111,7 @@ def one_layer_twice(self, x):
     return first + second
 
 
-@fuses("", "relu")
+@fuses("relu", "")
 def result_unused(self, x):
     unused = self.other(x)  # noqa: F841
     return self.relu(self.bn(x))
@@ -282,7 +282,7 @@ class OwnGhost(nn.BatchNorm2d):
     ghost_size = 2
 
     def forward(self, x):
-        return torch.cat([super(OwnGhost, self).forward(part) for part in x.split(self.ghost_size)])
+        return torch.cat(list(map(super().forward, x.split(self.ghost_size))))
 
 
 class OwnFormula(nn.BatchNorm2d):

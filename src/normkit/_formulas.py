@@ -41,7 +41,7 @@ def centre(
         return values if counted is None else xp.where(counted, values, 0)
 
     if counted is None and not job.sync:
-        count = xp.ones_like(x[:, :1, :, :1, :1]) * (x.shape[1] * x.shape[3] * x.shape[4])
+        count = xp.ones_like(local_sum(x[:, :0])) * (x.shape[1] * x.shape[3] * x.shape[4])
     else:
         count = total(only_counted(xp.ones_like(x)))
     divisor, centred = xp.clip(count, 1, None), x

@@ -1,5 +1,7 @@
 """Chooses how a call runs: on kernels, through registered operators, or in plain operations."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,10 @@ def normalize(norm: Norm, operands: Operands, running: Running) -> Tensor:
         # Activation checkpointing is running this batch for the second time.
         running = running._replace(updates=False)
     passes = passes_for(norm, operands, running)
+    if passes is None and torch.jit.is_tracing():
+        # The checks compare sizes, which the tracer would report as branches on data.
+        with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+            return _without_plan(norm, operands, running)
     if passes is None:
         return _without_plan(norm, operands, running)
     if passes.arranges:

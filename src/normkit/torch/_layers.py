@@ -13,7 +13,7 @@ from normkit import _settings
 from normkit._settings import Norm
 from normkit.torch import _private, _replay, functional
 from normkit.torch._dispatch import normalize
-from normkit.torch._operands import NO_RUNNING, Operands, Running
+from normkit.torch._operands import NO_RUNNING, NOT_QUANTIZABLE, Operands, Running
 from normkit.torch._portable import finish, memory_format
 
 BATCH_OPTIONS = {"unbiased_running_var": True, "ghost_size": None, "renorm": None, "allow_single": False}
@@ -166,7 +166,7 @@ class Tracking(Layer, _AnyNormBase):
 class BatchNorm(Tracking):
     unbiased_running_var = True
     ghost_size: int | None = None
-    renorm: tuple[float, float] | None = None
+    _renorm: list[float] | None = None
     allow_single = False
     _synchronized = False
 
@@ -183,6 +183,15 @@ class BatchNorm(Tracking):
         self.unbiased_running_var, self.allow_single = unbiased_running_var, allow_single
         self.ghost_size, self.renorm = ghost_size, renorm
         _settings.check_renorm_has_running(renorm, self.track_running_stats)
+
+    @property
+    def renorm(self) -> tuple[float, float] | None:
+        return None if self._renorm is None else (self._renorm[0], self._renorm[1])
+
+    @renorm.setter
+    def renorm(self, bounds: tuple[float, float] | None) -> None:
+        # The compiler takes a tuple for a constant, and would compile every step of a schedule.
+        self._renorm = None if bounds is None else [float(bound) for bound in bounds]
 
     def extra_repr(self) -> str:
         changed = [
@@ -328,3 +337,12 @@ class RMSNorm(Layer, nn.RMSNorm):
         eps = functional.default_rms_eps(x) if self.eps is None else self.eps
         norm = Norm("rms", eps, activation, slope, False, 1, tuple(self.normalized_shape))
         return normalize(norm, Operands(x, *self._affine(), residual, mask), NO_RUNNING)
+
+
+def _refuse_to_quantize(*arguments: Any) -> None:
+    raise RuntimeError(NOT_QUANTIZABLE)
+
+
+_private.refuse_quantization_fusers(
+    {nn.BatchNorm1d: BatchNorm1d, nn.BatchNorm2d: BatchNorm2d, nn.BatchNorm3d: BatchNorm3d}, _refuse_to_quantize
+)

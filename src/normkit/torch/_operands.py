@@ -9,6 +9,7 @@ from normkit import _layout, _settings
 from normkit._settings import Norm
 
 DTYPE_NAMES = {getattr(torch, name): name for name in ("float64", "float32", "bfloat16", "float16")}
+NOT_QUANTIZABLE = "normkit's layers cannot be quantized; call normkit.torch.revert(model) first"
 
 
 class Operands(NamedTuple):
@@ -58,9 +59,7 @@ def check_call(norm: Norm, operands: Operands, running: Running) -> None:
                 f"expected {name} on the input's device, {x.device}, got {tensor.device}; move it with .to()"
             )
     if x.is_quantized:
-        raise NotImplementedError(
-            "normkit's layers cannot be quantized; call normkit.torch.revert(model) first"
-        )
+        raise NotImplementedError(NOT_QUANTIZABLE)
     if x.dtype not in DTYPE_NAMES:
         raise NotImplementedError(
             f"expected a float16, bfloat16, float32 or float64 input, got {x.dtype}; convert it with .float()"

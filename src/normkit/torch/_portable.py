@@ -168,6 +168,9 @@ def with_operator(norm: Norm, operands: Operands, running: Running) -> Tensor:
     mean, variance = running[:2]
     # It wants one type for parameters and statistics, and on the CPU sums gradients in the input's.
     widened = x.device.type == "cpu" and not norm.fixed and norm.kind != "rms"
+    recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    # ONNX has no mixed types.
+    widened = widened or (recorded and mean is not None and mean.dtype != x.dtype)
     source = x.to(real_dtype(x.dtype)) if widened else x
     if mean is not None or widened:
         real = real_dtype(x.dtype)
@@ -177,7 +180,7 @@ def with_operator(norm: Norm, operands: Operands, running: Running) -> Tensor:
     if mask is not None:
         source = torch.where(mask, source, 0)
     if norm.fixed:
-        if torch.is_grad_enabled() and mean is not None and variance is not None:
+        if torch.is_grad_enabled() and not recorded and mean is not None and variance is not None:
             mean, variance = mean.clone(), variance.clone()  # its backward pass reads them again
         z = F.batch_norm(source, mean, variance, weight, bias, False, 0.0, norm.eps)
     elif norm.kind == "batch":

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -149,9 +150,17 @@ def surely(condition: bool) -> bool:
     return statically_known_true(condition)
 
 
+def has_stock_call(module: nn.Module) -> bool:
+    return type(module).__call__ is _MODULE_CALL
+
+
 def is_plain_call(module: nn.Module) -> bool:
     """Whether calling the module does nothing but run its `forward`."""
-    return type(module).__call__ is _MODULE_CALL and not (
+    return has_stock_call(module) and not has_hooks(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
@@ -198,3 +207,11 @@ def unbatched_rank(instance_norm: Any) -> int:
 def replace_parameters(module: nn.Module, values: dict[str, Any]) -> None:
     """For a shallow copy, which otherwise shares its table of parameters with the original."""
     module._parameters = module._parameters | values
+
+
+def refuse_quantization_fusers(replacements: dict[type, type], refuse: Callable[..., Any]) -> None:
+    """`fuse_modules` looks its patterns up by exact class, and would only say that it found none."""
+    mappings = sys.modules.get("torch.ao.quantization.fuser_method_mappings")
+    table = getattr(mappings, "_DEFAULT_OP_LIST_TO_FUSER_METHOD", {})
+    for pattern in list(table):
+        table.setdefault(tuple(replacements.get(kind, kind) for kind in pattern), refuse)

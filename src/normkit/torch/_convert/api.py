@@ -45,7 +45,8 @@ def convert(model: Model, *, sync: bool = False, fuse: bool = True, **batchnorm_
         install.uninstall(module)
         if swap.is_norm(module) and swap.obstacle(module) is None:
             swap.swap(module, sync, batchnorm_options)
-    for module, functions in Survey(model, installed_only=False).needed.items():
+    # Hooks come and go, and every call checks for them.
+    for module, functions in Survey(model, installed_only=False, ignores_hooks=True).needed.items():
         is_layer = swap.is_norm(module) or is_frozen_class(module)
         if (fuse or is_layer) and install.obstacle(module) is None:
             install.install(module, functions, fuse)

@@ -106,7 +106,7 @@ class Scope:
     def call(self, function: Any, x: Any, /, *arguments: Any, **keywords: Any) -> Any:
         is_open = type(x) is Held and x.result is None
         if isinstance(function, nn.Module):
-            if _private.is_plain_call(function):
+            if self.is_plain_call(function):
                 twins = self.twins_of(function)
                 if twins is not None:
                     return self.enter(function, twins[type(function).forward], x, arguments, keywords)
@@ -145,6 +145,9 @@ class Scope:
         if activation is not None:
             return self.compute(x, activation)
         return x if self.passes_through(module) else self.opaque(module, self.settle(x))
+
+    def is_plain_call(self, module: nn.Module) -> bool:
+        return _private.is_plain_call(module)
 
     def passes_through(self, module: nn.Module) -> bool:
         return known.is_identity(module)

@@ -127,6 +127,8 @@ class _Frame:
             case ast.Compare(left, [ast.Is() | ast.IsNot() as comparison], [ast.Constant(None)]):
                 value = self.evaluate(left)
                 return UNKNOWN if value is UNKNOWN else (value is None) == isinstance(comparison, ast.Is)
+            case ast.Tuple(items) | ast.List(items):
+                return tuple(map(self.evaluate, items))
             case ast.Subscript(owner, index):
                 return _item(self.evaluate(owner), self.evaluate(index))
             case ast.UnaryOp(ast.USub(), ast.Constant(int(value))):
@@ -218,6 +220,9 @@ class _DryScope(Scope):
         self.doing = "its output is used again, or by other code"
         return result
 
+    def is_plain_call(self, module: nn.Module) -> bool:
+        return _private.has_stock_call(module) if self.survey.ignores_hooks else super().is_plain_call(module)
+
     def passes_through(self, module: nn.Module) -> bool:
         if known.rate_of(module):
             for held in self.held:
@@ -274,8 +279,8 @@ class _DryScope(Scope):
 class Survey:
     """`installed_only` follows the model as it runs now; otherwise, as it could."""
 
-    def __init__(self, model: nn.Module, installed_only: bool) -> None:
-        self.installed_only = installed_only
+    def __init__(self, model: nn.Module, installed_only: bool, ignores_hooks: bool = False) -> None:
+        self.installed_only, self.ignores_hooks = installed_only, ignores_hooks
         self.outcomes: dict[nn.Module, set[Outcome]] = defaultdict(set)
         self.needed: dict[nn.Module, set[Any]] = defaultdict(
             set
