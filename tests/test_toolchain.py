@@ -48,7 +48,9 @@ def test_dynamic_shapes(layout, backend, height):
         for training in (True, False):
             with torch.compiler.set_stance(stance):
                 actual = results(compiled.train(training), [x.contiguous(memory_format=layout)])
-            for ours, theirs in zip(actual.values(), results(original.train(training), [x]).values(), strict=True):
+            for ours, theirs in zip(
+                actual.values(), results(original.train(training), [x]).values(), strict=True
+            ):
                 assert_near(ours, theirs, 1e-9)
 
 

@@ -7,8 +7,15 @@ place among the gate bits. Before the activation, z = (x - centre) * scale + shi
 from normkit._cpu.activations import activate, activation_gradient, gate_closed, through_gate
 from normkit._cpu.call import Call
 from normkit._cpu.compiler import by_variant, piece
-from normkit._cpu.memory import append_bits, load, prefetch, present, read_bits, store, stream
+from normkit._cpu.memory import append_bits, filled, load, prefetch, present, read_bits, store, stream
 from normkit._cpu.simd import Flags, Vector, fma, where
+
+
+@piece
+def parameters(call: Call, channel: int, count: int) -> tuple[Vector, Vector]:
+    gamma = load(call.gamma, channel, count) if present(call.gamma) else filled(call.gamma, 1.0)
+    beta = load(call.beta, channel, count) if present(call.beta) else filled(call.beta, 0.0)
+    return gamma, beta
 
 
 @piece

@@ -6,23 +6,16 @@ one piece of every row, and writes that part of the parameter gradients itself.
 
 from normkit._cpu.call import Call
 from normkit._cpu.compiler import piece
-from normkit._cpu.elements import add_moments, read_gradient, write_gradient, write_output
+from normkit._cpu.elements import add_moments, parameters, read_gradient, write_gradient, write_output
 from normkit._cpu.machine import LANES
 from normkit._cpu.memory import Pointer, filled, load, present, store
 from normkit._cpu.runs import STRETCH
-from normkit._cpu.simd import Vector, first_lanes, fma, total, widen
+from normkit._cpu.simd import Vector, first_lanes, fma, totals, widen
 from normkit._cpu.statistics import ATTEMPTS, gradient_line, record_moments, standardizer
 from normkit._cpu.tiles import PARTIAL_SIZE, Tile, partials_of, table_of, totals_of
 
 # The gradients of gamma and beta move from float32 to float64 after this many rows.
 BAND = 64
-
-
-@piece
-def _parameters(call: Call, column: int, count: int) -> tuple[Vector, Vector]:
-    gamma = load(call.gamma, column, count) if present(call.gamma) else filled(call.gamma, 1.0)
-    beta = load(call.beta, column, count) if present(call.beta) else filled(call.beta, 0.0)
-    return gamma, beta
 
 
 @piece
@@ -42,8 +35,8 @@ def find_moments(call: Call, tile: Tile) -> None:
                     plain, squares = add_moments(
                         call, start + offset, count, keep, units, shifts, plain, squares
                     )
-                row_plain += total(plain) if call.centred else 0.0
-                row_squares += total(squares)
+                more_plain, more_squares = totals(plain, squares)
+                row_plain, row_squares = row_plain + more_plain, row_squares + more_squares
             accurate, unit, shift = record_moments(
                 call, partial, float(tile.length), unit, shift, row_plain, row_squares
             )
@@ -59,7 +52,7 @@ def normalize(call: Call, tile: Tile) -> None:
         centres = filled(call.x, centre if call.centred else 0.0)
         for offset in range(0, tile.length, LANES):
             count = min(tile.length - offset, LANES)
-            gamma, beta = _parameters(call, tile.start + offset, count)
+            gamma, beta = parameters(call, tile.start + offset, count)
             shifts = fma(gamma, shift, beta) if call.centred else beta
             write_output(
                 call, start + offset, count, first_lanes(count), bit + offset, centres, gamma * scale, shifts
@@ -73,13 +66,13 @@ def prepare_gradient(call: Call, tile: Tile) -> None:
 
 @piece
 def _move_to_totals(call: Call, tile: Tile, recent: Pointer, finished: bool) -> None:
-    totals = totals_of(call, tile.worker)
+    gathered = totals_of(call, tile.worker)
     for plane, gradient in ((0, call.dbeta), (1, call.dgamma)):
         for offset in range(0, tile.length, LANES):
             at = plane * call.totals_plane + offset
-            sums = load(totals, at, LANES) + widen(load(recent, plane * call.plane + offset, LANES))
+            sums = load(gathered, at, LANES) + widen(load(recent, plane * call.plane + offset, LANES))
             store(recent, plane * call.plane + offset, LANES, filled(recent, 0.0))
-            store(totals, at, LANES, filled(totals, 0.0) if finished else sums)
+            store(gathered, at, LANES, filled(gathered, 0.0) if finished else sums)
             if finished and present(gradient):
                 store(gradient, tile.start + offset, min(tile.length - offset, LANES), sums)
 
@@ -97,7 +90,7 @@ def find_gradient_sums(call: Call, tile: Tile, last: bool) -> None:
             plain = products = filled(recent, 0.0)
             for offset in range(stretch, min(stretch + STRETCH, tile.length), LANES):
                 count = min(tile.length - offset, LANES)
-                gamma, beta = _parameters(call, tile.start + offset, count)
+                gamma, beta = parameters(call, tile.start + offset, count)
                 shifts = fma(gamma, shift, beta) if call.centred else beta
                 dz, centred = read_gradient(
                     call,
@@ -114,8 +107,8 @@ def find_gradient_sums(call: Call, tile: Tile, last: bool) -> None:
                     store(recent, offset, LANES, load(recent, offset, LANES) + dz)
                 at = call.plane + offset
                 store(recent, at, LANES, fma(dz, fma(centred, scale, shift), load(recent, at, LANES)))
-            row_plain += total(plain) if call.centred else 0.0
-            row_products += total(products)
+            more_plain, more_products = totals(plain, products)
+            row_plain, row_products = row_plain + more_plain, row_products + more_products
         partials[row * PARTIAL_SIZE], partials[row * PARTIAL_SIZE + 1] = row_plain, row_products
         final = row == tile.groups - 1 and (last or call.pieces > 1)
         if final or (tile.group + row) % BAND == BAND - 1:
@@ -133,7 +126,7 @@ def find_input_gradient(call: Call, tile: Tile) -> None:
         slopes, intercepts = filled(call.x, slope), filled(call.x, intercept)
         for offset in range(0, tile.length, LANES):
             count = min(tile.length - offset, LANES)
-            gamma, beta = _parameters(call, tile.start + offset, count)
+            gamma, beta = parameters(call, tile.start + offset, count)
             shifts = fma(gamma, shift, beta) if call.centred else beta
             keep = first_lanes(count)
             write_gradient(

@@ -5,7 +5,7 @@ from normkit._cpu.compiler import piece
 from normkit._cpu.elements import add_moments, read_gradient, write_gradient, write_output
 from normkit._cpu.machine import LANES
 from normkit._cpu.memory import Pointer, filled, load
-from normkit._cpu.simd import Flags, Vector, first_lanes, fma, total
+from normkit._cpu.simd import Flags, Vector, first_lanes, fma, totals
 from normkit._cpu.tiles import CENTRE, INTERCEPT, SCALE, SHIFT, SLOPE, Tile, sums_of, table_of
 
 # Sums move from float32 to float64 after this many elements, however long the run.
@@ -34,22 +34,31 @@ def _affine(call: Call, table: Pointer, channel: int) -> tuple[Vector, Vector, V
 
 
 @piece
+def _add_to_sums(call: Call, sums: Pointer, channel: int, first: Vector, second: Vector) -> None:
+    first_total, second_total = totals(first, second)
+    sums[channel] += first_total
+    sums[call.plane + channel] += second_total
+
+
+@piece
 def sum_moments(call: Call, tile: Tile) -> None:
     table, sums = table_of(call, tile.worker), sums_of(call, tile.worker)
+    # Gamma plays no part here, so a group's runs that follow each other in memory count as one.
+    joined = 1 if call.masked or tile.length < call.span else call.members
+    length = tile.length * joined
     for row in range(tile.row, tile.row + tile.rows):
-        for channel in range(tile.groups * call.members):
-            start = _run_start(call, tile, row, channel)
-            _, unit, shift = _affine(call, table, channel)
-            for stretch in range(0, tile.length, STRETCH):
+        for run in range(tile.groups * call.members // joined):
+            start = _run_start(call, tile, row, run * joined)
+            _, unit, shift = _affine(call, table, run * joined)
+            for stretch in range(0, length, STRETCH):
                 plain = squares = filled(table, 0.0)
-                for offset in range(stretch, min(stretch + STRETCH, tile.length), LANES):
-                    count = min(tile.length - offset, LANES)
+                for offset in range(stretch, min(stretch + STRETCH, length), LANES):
+                    count = min(length - offset, LANES)
                     keep = _counted(call, tile, row, offset, count)
                     plain, squares = add_moments(
                         call, start + offset, count, keep, unit, shift, plain, squares
                     )
-                sums[channel] += total(plain)
-                sums[call.plane + channel] += total(squares)
+                _add_to_sums(call, sums, run * joined, plain, squares)
 
 
 @piece
@@ -82,8 +91,7 @@ def sum_gradients(call: Call, tile: Tile) -> None:
                         call, start + offset, count, keep, bit + offset, centre, scale, shift
                     )
                     plain, products = plain + dz, fma(dz, centred, products)
-                sums[channel] += total(plain)
-                sums[call.plane + channel] += total(products)
+                _add_to_sums(call, sums, channel, plain, products)
             bit += tile.length
 
 

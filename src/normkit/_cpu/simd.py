@@ -152,17 +152,30 @@ def widen(_: Any, vector: Any) -> Emitter:
 
 
 @intrinsic
-def total(_: Any, vector: Any) -> Emitter:
-    """The sum of the lanes, added pairwise, as a float64."""
+def totals(_: Any, first: Any, second: Any) -> Emitter:
+    """The sums of two vectors' lanes, added pairwise, as float64. Together they need fewer steps."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        value, index = values[0], ir.IntType(32)
-        while (half := value.type.count // 2) > 0:
-            halves = [ir.Constant(ir.VectorType(index, half), list(range(i, i + half))) for i in (0, half)]
-            value = builder.fadd(*(builder.shuffle_vector(value, value, lanes) for lanes in halves))
-        return builder.fpext(builder.extract_element(value, index(0)), ir.DoubleType())
+        def picked(a: Any, b: Any, lanes: list[int]) -> Any:
+            return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), lanes))
 
-    return types.float64(vector), emit
+        def halved(value: Any) -> Any:
+            size = value.type.count
+            return builder.fadd(
+                *(picked(value, value, list(range(i, i + size // 2))) for i in (0, size // 2))
+            )
+
+        a, b = map(halved, values)
+        size = LANES // 2
+        evens = [lane + side for lane in range(0, size, 2) for side in (0, size)]
+        both = builder.fadd(picked(a, b, evens), picked(a, b, [lane + 1 for lane in evens]))
+        while both.type.count > 2:
+            both = halved(both)
+        both = builder.fpext(both, ir.VectorType(ir.DoubleType(), 2))
+        sums = [builder.extract_element(both, ir.IntType(32)(lane)) for lane in range(2)]
+        return context.make_tuple(builder, signature.return_type, sums)
+
+    return types.UniTuple(types.float64, 2)(first, second), emit
 
 
 @intrinsic

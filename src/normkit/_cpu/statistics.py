@@ -123,8 +123,9 @@ def gradient_line(call: Call, statistic: int, scale: float, sums: Pointer) -> tu
         return 0.0, 0.0
     mean = plane_of(call, MEAN)[statistic]
     rest = mean - rounded(call.real_work, mean)
-    weight = -scale / count
-    slope = weight * (sums[1] - rest * sums[0]) / (plane_of(call, VARIANCE)[statistic] + call.eps)
+    spread = plane_of(call, VARIANCE)[statistic] + call.eps
+    per_variance = -scale / (count * spread)
+    slope, weight = per_variance * (sums[1] - rest * sums[0]), per_variance * spread
     return slope, weight * sums[0] - rest * slope if call.centred else 0.0
 
 

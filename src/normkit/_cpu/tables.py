@@ -7,9 +7,10 @@ Those loops read coefficients from a table and add to planes of sums. Each chann
 from normkit._cpu import columns, runs
 from normkit._cpu.call import Call
 from normkit._cpu.compiler import by_variant, piece
+from normkit._cpu.elements import parameters
 from normkit._cpu.machine import LANES
-from normkit._cpu.memory import Pointer, filled, load, present, store
-from normkit._cpu.simd import first_lanes, total, where
+from normkit._cpu.memory import Pointer, filled, load, store
+from normkit._cpu.simd import absolute, first_lanes, fma, totals, where, widen
 from normkit._cpu.statistics import ATTEMPTS, gradient_line, record_moments, standardizer
 from normkit._cpu.tiles import (
     CENTRE,
@@ -42,13 +43,18 @@ def _fill(entries: Pointer, first: int, size: int, value: float) -> None:
 
 
 @piece
-def _add_up(entries: Pointer, first: int, size: int) -> float:
+def _add_up(call: Call, sums: Pointer, first: int, size: int) -> tuple[float, float]:
+    """Of both planes."""
     if size == 1:
-        return entries[first]
-    sums = filled(entries, 0.0)
+        return sums[first], sums[call.plane + first]
+    one = other = filled(sums, 0.0)
     for offset in range(0, size, LANES):
-        sums += load(entries, first + offset, min(size - offset, LANES))
-    return total(sums)
+        count = min(size - offset, LANES)
+        one, other = (
+            one + load(sums, first + offset, count),
+            other + load(sums, call.plane + first + offset, count),
+        )
+    return totals(one, other)
 
 
 @piece
@@ -94,7 +100,7 @@ def _counted_positions(call: Call, tile: Tile) -> tuple[float, int, int]:
         while first < 0 and offset < size:
             first = start + offset if call.mask[start + offset] else -1
             offset += 1
-    return total(counts), first // call.span, first % call.span
+    return totals(counts, counts)[0], first // call.span, first % call.span
 
 
 _positions = by_variant(lambda variant: _counted_positions if variant.masked else _all_positions)
@@ -121,7 +127,7 @@ def find_moments(call: Call, tile: Tile) -> None:
         all_accurate = True
         for group in range(tile.groups):
             first, partial = group * size, partials + group * PARTIAL_SIZE
-            plain, squares = _add_up(sums, first, size), _add_up(sums, call.plane + first, size)
+            plain, squares = _add_up(call, sums, first, size)
             accurate, unit, offset = record_moments(
                 call, partial, positions * call.members, units[first], offsets[first], plain, squares
             )
@@ -134,19 +140,36 @@ def find_moments(call: Call, tile: Tile) -> None:
 
 
 @piece
+def _spread(call: Call, entries: Pointer, channels: int) -> None:
+    """From one entry a channel to `call.repeat` of them, and those `call.fold` times."""
+    for channel in range(channels - 1 if call.repeat > 1 else -1, -1, -1):
+        _fill(entries, channel * call.repeat, call.repeat, entries[channel])
+    _unfold(call, entries, channels * call.repeat)
+
+
+@piece
 def _fill_affine(call: Call, tile: Tile) -> None:
-    table = table_of(call, tile.worker)
+    """Leaves x_hat's own scale and shift in the planes of SLOPE and INTERCEPT, one entry a channel."""
+    table, channels = table_of(call, tile.worker), tile.groups * call.members
     for group in range(tile.groups):
         centre, scale, shift = standardizer(call, tile.statistic + group)
-        for local in range(group * call.members, (group + 1) * call.members):
-            channel, entry = tile.group * call.members + local, local * call.repeat
-            gamma = call.gamma[channel] if present(call.gamma) else 1.0
-            beta = call.beta[channel] if present(call.beta) else 0.0
-            _fill(table, CENTRE * call.plane + entry, call.repeat, centre)
-            _fill(table, SCALE * call.plane + entry, call.repeat, scale * gamma)
-            _fill(table, SHIFT * call.plane + entry, call.repeat, shift * gamma + beta)
+        _fill(table, CENTRE * call.plane + group * call.members, call.members, centre)
+        _fill(table, SLOPE * call.plane + group * call.members, call.members, scale)
+        _fill(table, INTERCEPT * call.plane + group * call.members, call.members, shift)
+    for offset in range(0, channels, LANES):
+        count = min(channels - offset, LANES)
+        gamma, beta = parameters(call, tile.group * call.members + offset, count)
+        store(
+            table, SCALE * call.plane + offset, LANES, load(table, SLOPE * call.plane + offset, count) * gamma
+        )
+        store(
+            table,
+            SHIFT * call.plane + offset,
+            LANES,
+            fma(load(table, INTERCEPT * call.plane + offset, count), gamma, beta),
+        )
     for plane in range(SHIFT + 1):
-        _unfold(call, table + plane * call.plane, tile.groups * call.members * call.repeat)
+        _spread(call, table + plane * call.plane, channels)
 
 
 @piece
@@ -160,40 +183,42 @@ prepare_gradient = _fill_affine
 
 @piece
 def find_gradient_sums(call: Call, tile: Tile, last: bool) -> None:
-    sums, totals = sums_of(call, tile.worker), totals_of(call, tile.worker)
-    partials = partials_of(call, tile.statistic, tile.piece, tile.worker)
-    width = tile.groups * call.members * call.repeat
-    _clear_sums(call, sums, width)
+    table, sums = table_of(call, tile.worker), sums_of(call, tile.worker)
+    channels, first = tile.groups * call.members, tile.group * call.members
+    _clear_sums(call, sums, channels * call.repeat)
     _sum_gradients(call, tile)
-    _fold_sums(call, sums, width)
+    _fold_sums(call, sums, channels * call.repeat)
+    for channel in range(channels if call.repeat > 1 else 0):
+        sums[channel], sums[call.plane + channel] = _add_up(call, sums, channel * call.repeat, call.repeat)
+    dbeta = totals_of(call, tile.worker) + first
+    dgamma = dbeta + call.totals_plane
+    for offset in range(0, channels, LANES):
+        count = min(channels - offset, LANES)
+        plain, products = load(sums, offset, count), load(sums, call.plane + offset, count)
+        scale = widen(load(table, SLOPE * call.plane + offset, count))
+        shift = widen(load(table, INTERCEPT * call.plane + offset, count))
+        # An empty statistic with eps = 0 has an infinite scale.
+        share = where(absolute(plain) + absolute(products) <= 0.0, 0.0, fma(products, scale, plain * shift))
+        store(dbeta, offset, count, load(dbeta, offset, count) + plain)
+        store(dgamma, offset, count, load(dgamma, offset, count) + share)
+        gamma = widen(parameters(call, first + offset, count)[0])
+        store(sums, offset, LANES, plain * gamma)
+        store(sums, call.plane + offset, LANES, products * gamma)
+    partials = partials_of(call, tile.statistic, tile.piece, tile.worker)
     for group in range(tile.groups):
-        _, scale, shift = standardizer(call, tile.statistic + group)
-        weighted = weighted_products = 0.0
-        for local in range(group * call.members, (group + 1) * call.members):
-            channel = tile.group * call.members + local
-            plain = _add_up(sums, local * call.repeat, call.repeat)
-            products = _add_up(sums, call.plane + local * call.repeat, call.repeat)
-            gamma = call.gamma[channel] if present(call.gamma) else 1.0
-            weighted += gamma * plain
-            weighted_products += gamma * products
-            # An empty statistic with eps = 0 has an infinite scale.
-            if plain != 0 or products != 0:
-                totals[channel] += plain
-                totals[call.totals_plane + channel] += products * scale + plain * shift
-        partials[group * PARTIAL_SIZE] = weighted
-        partials[group * PARTIAL_SIZE + 1] = weighted_products
+        partial = partials + group * PARTIAL_SIZE
+        partial[0], partial[1] = _add_up(call, sums, group * call.members, call.members)
 
 
 @piece
 def find_input_gradient(call: Call, tile: Tile) -> None:
     table, partials = table_of(call, tile.worker), partials_of(call, tile.statistic, 0, tile.worker)
-    size = call.members * call.repeat
     for group in range(tile.groups):
-        statistic = tile.statistic + group
-        scale = standardizer(call, statistic)[1]
-        slope, intercept = gradient_line(call, statistic, scale, partials + group * PARTIAL_SIZE)
-        _fill(table, SLOPE * call.plane + group * size, size, slope)
-        _fill(table, INTERCEPT * call.plane + group * size, size, intercept)
+        first = group * call.members
+        scale = table[SLOPE * call.plane + first]
+        slope, intercept = gradient_line(call, tile.statistic + group, scale, partials + group * PARTIAL_SIZE)
+        _fill(table, SLOPE * call.plane + first, call.members, slope)
+        _fill(table, INTERCEPT * call.plane + first, call.members, intercept)
     for plane in range(SLOPE, INTERCEPT + 1):
-        _unfold(call, table + plane * call.plane, tile.groups * size)
+        _spread(call, table + plane * call.plane, tile.groups * call.members)
     _write_gradients(call, tile)

@@ -9,7 +9,7 @@ from normkit._layout import Job, Layout
 ITEM_SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 
 # In bytes.
-STREAMED_FROM = 8 << 20  # such an output would not stay in cache anyway
+STREAMED_FROM = 4 << 20  # such an output would not stay in cache anyway
 SMALL_TILE = 16 << 10  # what to gather when one statistic is smaller
 CACHED_TILE = 512 << 10  # stays in the second-level cache between its two passes
 LARGEST_TILE = 8 << 20  # larger statistics are cut

@@ -37,6 +37,9 @@ class Normalize(torch.autograd.Function):
         return *passes.backward(dy, saved, needed[1], needed[2], group, ready), None
 
 
+_private.call_backward_directly(Normalize)
+
+
 def _running_as_used(job: Job, statistics: Tensor, group: Any) -> Running:
     """The running statistics have moved on. These give the same result as the forward pass's did."""
     mean, variance = statistics[MEAN], statistics[VARIANCE]

@@ -344,5 +344,6 @@ def _refuse_to_quantize(*arguments: Any) -> None:
 
 
 _private.refuse_quantization_fusers(
-    {nn.BatchNorm1d: BatchNorm1d, nn.BatchNorm2d: BatchNorm2d, nn.BatchNorm3d: BatchNorm3d}, _refuse_to_quantize
+    {nn.BatchNorm1d: BatchNorm1d, nn.BatchNorm2d: BatchNorm2d, nn.BatchNorm3d: BatchNorm3d},
+    _refuse_to_quantize,
 )

@@ -1,6 +1,7 @@
 """A call's two passes on a back end's kernels: allocation, layout copies and the exchange between ranks."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -128,7 +129,8 @@ class Passes:
         self.like_x = (tuple(x.shape), self.strides, x.dtype)
         self.like_parameter = _dense(self.parameter_shape, self.parameter_dtype)
         self.like_statistics = _dense(self.job.statistics_shape, torch.float64)
-        self._ready: Callable[..., bool] | None = None
+        self._ready: Callable[..., bool] = lambda *tensors: False
+        self._present: Callable[..., tuple[Any, ...]] = lambda saved: ()
 
     def in_layout(self, tensor: Tensor) -> bool:
         strides = tensor.stride()
@@ -187,9 +189,7 @@ class Passes:
 
     def is_ready(self, dy: Tensor, saved: tuple[Any, ...]) -> bool:
         """Whether these are like tensors that `make_ready` found nothing wrong with."""
-        return self._ready is not None and self._ready(
-            dy, *[tensor for tensor in saved[:4] if tensor is not None]
-        )
+        return self._ready(dy, *self._present(saved))
 
     def make_ready(self, dy: Tensor, saved: tuple[Any, ...]) -> tuple[tuple[Any, ...], bool]:
         """The saved tensors as the kernels need them, and whether dy must be copied."""
@@ -199,7 +199,10 @@ class Passes:
                 "the input or a parameter changed shape, type or device since the forward pass"
             )
         if all(tensor is None or self.in_layout(tensor) for tensor in (dy, x, residual)):
-            self._ready = _private.matcher(dy, *[tensor for tensor in saved[:4] if tensor is not None])
+            present = [place for place, tensor in enumerate(saved[:4]) if tensor is not None]
+            # With the statistics, so that there are always several, and the getter gives a tuple.
+            self._present = operator.itemgetter(*present, 5)
+            self._ready = _private.matcher(dy, *self._present(saved))
         # Hooks on saved tensors may give them back with other strides.
         residual = None if residual is None else self.laid_out(residual)
         return (self.laid_out(x), weight, bias, residual, mask, *rest), not self.in_layout(dy)

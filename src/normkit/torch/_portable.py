@@ -25,6 +25,7 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor, float], Tensor]] = {
     "gelu": lambda z, slope: F.gelu(z),
     "hardswish": lambda z, slope: F.hardswish(z),
 }
+_DEVICES_WITH_INEXACT_BATCH_NORM = ("cpu",)
 
 
 def memory_format(x: Tensor) -> torch.memory_format:
@@ -217,7 +218,7 @@ def _operator_serves(norm: Norm, operands: Operands, running: Running) -> bool:
     if operands.mask is not None or norm.ghost_size or norm.renorm or norm.sync or not norm.unbiased:
         return False
     if norm.kind == "batch":
-        return x.device.type != "cpu" and x.numel() > x.shape[1]
+        return x.device.type not in _DEVICES_WITH_INEXACT_BATCH_NORM and x.numel() > x.shape[1]
     return norm.trailing or (not running.updates and x.shape[2:].numel() > 1)
 
 

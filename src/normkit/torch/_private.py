@@ -63,6 +63,11 @@ def operations_are_watched() -> bool:
     return bool(differentiating_forward() or _dispatch_modes() or _tracing_state())
 
 
+def call_backward_directly(function: Any) -> None:
+    """Skip the two wrappers that autograd puts around a function's backward, a microsecond a call."""
+    function._backward_cls.apply = function.backward
+
+
 def dual_level() -> int:
     return forward_ad._current_level
 
