@@ -24,10 +24,6 @@ class Case(NamedTuple):
         fused = "+add" * self.residual + (f"+{self.activation}" if self.activation else "")
         return f"{self.norm}{fused} {'×'.join(map(str, self.shape))} {self.dtype}{layout}"
 
-    @property
-    def megabytes(self) -> float:
-        return math.prod(self.shape) * getattr(torch, self.dtype).itemsize / 1e6
-
     def tensor(self, device: str) -> Tensor:
         values = torch.randn(self.shape, dtype=getattr(torch, self.dtype), device=device)
         return values.contiguous(memory_format=torch.channels_last) if self.channels_last else values
@@ -70,9 +66,7 @@ def _grid(maps: list[tuple[int, ...]], rows: list[tuple[int, ...]]) -> list[Case
     for norm, variants in fusions.items():
         trailing = norm in ("layer", "rms")
         shapes, layouts = (rows, [False]) if trailing else (maps, [False, True])
-        for shape, dtype, last, fused in itertools.product(
-            shapes, ("float32", "bfloat16"), layouts, variants
-        ):
+        for shape, dtype, last, fused in itertools.product(shapes, ("float32", "bfloat16"), layouts, variants):
             cases.append(Case(norm, shape, dtype, last, *fused))
     return cases
 
@@ -82,10 +76,7 @@ SUITES = {
         maps=[(32, 2048, 7, 7), (32, 192, 28, 28), (24, 256, 56, 56)],
         rows=[(32, 197, 512), (8, 1024, 768), (4, 1536, 4096)],
     ),
-    "gpu": _grid(
-        maps=[(256, 2048, 7, 7), (256, 256, 56, 56)],
-        rows=[(256, 197, 768), (16, 2048, 4096)],
-    ),
+    "gpu": _grid(maps=[(256, 2048, 7, 7), (256, 256, 56, 56)], rows=[(256, 197, 768), (16, 2048, 4096)]),
     "tiny": _grid(maps=[(8, 16, 8, 8)], rows=[(8, 16, 64)]),
     "odd": [
         Case("batch", (1_000_000, 2)),

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from cases import SUITES, Case
+from report import DEVICE, show
 
 import normkit.torch as nk
 from normkit.torch._timing import environment, race
@@ -40,14 +41,12 @@ def measure(case: Case, device: str, compiled: bool, turns: int) -> dict[str, fl
 
 
 def main() -> None:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = DEVICE.type
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", nargs="?", choices=SUITES, default="gpu" if device == "cuda" else "cpu")
     parser.add_argument("--device", default=device)
     parser.add_argument("--only", default="", help="a regular expression that case names must contain")
-    parser.add_argument(
-        "--compile", nargs="?", const="", metavar="REGEX", help="add torch.compile to these cases"
-    )
+    parser.add_argument("--compile", nargs="?", const="", metavar="REGEX", help="add torch.compile to these cases")
     parser.add_argument("--turns", type=int, default=11)
     parser.add_argument("--json", type=Path, help="also write the results here")
     options = parser.parse_args()
@@ -58,10 +57,7 @@ def main() -> None:
         if re.search(options.only, case.name):
             compiled = options.compile is not None and bool(re.search(options.compile, case.name))
             times = results[case.name] = measure(case, options.device, compiled, options.turns)
-            ratios = "".join(f"  {peer} {times[peer] / times['normkit']:5.2f}×" for peer in list(times)[1:])
-            print(
-                f"{case.name:48}{case.megabytes:6.1f} MB {times['normkit'] * 1e3:8.3f} ms{ratios}", flush=True
-            )
+            show(case.name, times)
     for peer in ("eager", "compile", "floor"):
         ratios = [times[peer] / times["normkit"] for times in results.values() if peer in times]
         if ratios:

@@ -26,14 +26,7 @@ PROBLEMS = [
     Problem("batch", (8, 64, 28, 28), BF16, LAST, "relu"),
     Problem("batch", (8, 64, 28, 28), BF16, LAST, "relu", residual=True),
     Problem(
-        "batch",
-        (8, 24, 28, 28),
-        torch.float16,
-        None,
-        "relu6",
-        residual=True,
-        masked=True,
-        options={"renorm": (3, 5)},
+        "batch", (8, 24, 28, 28), torch.float16, None, "relu6", residual=True, masked=True, options={"renorm": (3, 5)}
     ),
     Problem("batch", (8, 3, 7, 7), torch.float64, LAST, "leaky_relu", residual=True, training=False),
     Problem("instance", (8, 64, 7, 7), activation="hardswish"),
@@ -47,9 +40,7 @@ def resources(cubin):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-        )
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     return {name.lower(): int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK")}
 
 
@@ -70,27 +61,15 @@ def main(capability):
     seen = {}
 
     def launch(kernel, programs, stream, tensors, addresses, integers):
-        compiled, specialization = compile_launch(
-            kernel, (*tensors, *integers, *kernel.constants), capability
-        )
+        compiled, specialization = compile_launch(kernel, (*tensors, *integers, *kernel.constants), capability)
         if kernel in seen:
-            assert seen[kernel] == specialization, (
-                "a direct launch would run code compiled for other arguments"
-            )
+            assert seen[kernel] == specialization, "a direct launch would run code compiled for other arguments"
             return
         seen[kernel] = specialization
         step, variant = kernel.constants
         wide_loads = bool(re.search(r"ld\.global\S*\.v4|cp\.async\S* \[.*(0x10|16)", compiled.asm["ptx"]))
-        report = {
-            "step": step,
-            "backward": variant.backward,
-            "vector": variant.vector,
-            "wide_loads": wide_loads,
-        }
-        print(
-            json.dumps(report | resources(compiled.asm["cubin"]) | {"shared": compiled.metadata.shared}),
-            flush=True,
-        )
+        report = {"step": step, "backward": variant.backward, "vector": variant.vector, "wide_loads": wide_loads}
+        print(json.dumps(report | resources(compiled.asm["cubin"]) | {"shared": compiled.metadata.shared}), flush=True)
 
     _settings.BACKEND = "triton"
     runtime.INTERPRETED, runtime.Kernel.launch = True, launch

@@ -31,10 +31,7 @@ def randomized(model):
     with torch.no_grad():
         for module in model.modules():
             if "Norm" in type(module).__name__:
-                for name, tensor in [
-                    *module.named_parameters(recurse=False),
-                    *module.named_buffers(recurse=False),
-                ]:
+                for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
                     if tensor.is_floating_point():
                         tensor.uniform_(0.5, 1.5).sub_(float(name in ("bias", "running_mean")))
     return model
@@ -49,16 +46,12 @@ def results(model, inputs, backward=True):
         sum((output + 1).cos().sum() for output in outputs if output.requires_grad).backward()
     found = {f"output {place}": output for place, output in enumerate(outputs)} | model.state_dict()
     found |= {f"input {place} afterwards": tensor for place, tensor in enumerate(tensors_in(inputs))}
-    return found | {
-        f"gradient of {name}": p.grad for name, p in model.named_parameters() if p.grad is not None
-    }
+    return found | {f"gradient of {name}": p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
 def assert_same(converted, original, *inputs, tolerance=1e-9, modes=(True, False), **keywords):
     for training in modes:
-        actual, wanted = (
-            results(model.train(training), keywords or inputs) for model in (converted, original)
-        )
+        actual, wanted = (results(model.train(training), keywords or inputs) for model in (converted, original))
         assert list(actual) == list(wanted)
         for name in wanted:
             assert_near(actual[name], wanted[name], tolerance, f"{name}, training={training}")

@@ -61,14 +61,9 @@ class Problem:
         real = torch.promote_types(self.dtype, torch.float32)
 
         def normal(shape, dtype, mean=0.0, scale=1.0):
-            return (
-                torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu") * scale + mean
-            ).to(dtype)
+            return (torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu") * scale + mean).to(dtype)
 
-        data = {
-            "x": normal(self.shape, self.dtype, self.mean, self.scale),
-            "dy": normal(self.shape, self.dtype),
-        }
+        data = {"x": normal(self.shape, self.dtype, self.mean, self.scale), "dy": normal(self.shape, self.dtype)}
         if self.residual:
             data["residual"] = normal(self.shape, self.dtype)
         if self.affine:
@@ -122,9 +117,7 @@ def _standardize_channels(problem, x, counted, running):
             elif problem.options.get("renorm"):
                 r_max, d_max = problem.options["renorm"]
                 r = ((variance + problem.eps).sqrt() / running_std).clamp(1 / r_max, r_max)
-                x_hat = (
-                    x_hat * r.detach() + ((mean - running_mean) / running_std).clamp(-d_max, d_max).detach()
-                )
+                x_hat = x_hat * r.detach() + ((mean - running_mean) / running_std).clamp(-d_max, d_max).detach()
         blocks.append(x_hat.reshape(channels, end - start, -1).transpose(0, 1))
         moments.append(chosen.detach())
     return torch.cat(blocks), moments
@@ -174,9 +167,7 @@ def expected(problem, data):
 
 
 def run_torch(problem, data, device, wrap=lambda layer: layer):
-    layer = (
-        problem.layer().to(device, torch.promote_types(problem.dtype, torch.float32)).train(problem.training)
-    )
+    layer = problem.layer().to(device, torch.promote_types(problem.dtype, torch.float32)).train(problem.training)
     layer.load_state_dict({name: data[name] for name in layer.state_dict() if name in data}, strict=False)
     leaves = {
         name: problem.laid_out(data[name].to(device)).detach().requires_grad_()
@@ -185,11 +176,7 @@ def run_torch(problem, data, device, wrap=lambda layer: layer):
     }
     mask = data["mask"].to(device) if problem.masked else None
     y = wrap(layer)(
-        leaves["x"],
-        activation=problem.activation,
-        negative_slope=SLOPE,
-        residual=leaves.get("residual"),
-        mask=mask,
+        leaves["x"], activation=problem.activation, negative_slope=SLOPE, residual=leaves.get("residual"), mask=mask
     )
     assert y.dtype == problem.dtype
     leaves |= dict(layer.named_parameters())
@@ -198,11 +185,7 @@ def run_torch(problem, data, device, wrap=lambda layer: layer):
     before = dy.clone()
     gradients = torch.autograd.grad(y, list(leaves.values()), dy)
     assert torch.equal(dy.nan_to_num(), before.nan_to_num()), "the caller's gradient was overwritten"
-    return (
-        dict(layer.named_buffers())
-        | {"y": y}
-        | {f"d{name}": g for name, g in zip(leaves, gradients, strict=True)}
-    )
+    return dict(layer.named_buffers()) | {"y": y} | {f"d{name}": g for name, g in zip(leaves, gradients, strict=True)}
 
 
 def check(problem, run, slack=1):
@@ -211,9 +194,7 @@ def check(problem, run, slack=1):
     actual = run(problem, data)
     assert set(actual) == set(wanted)
     for name, values in wanted.items():
-        precision = (
-            torch.promote_types(problem.dtype, torch.float32) if name.startswith("running") else problem.dtype
-        )
+        precision = torch.promote_types(problem.dtype, torch.float32) if name.startswith("running") else problem.dtype
         assert_near(actual[name], values, TOLERANCE[precision] * slack, f"{name} of {problem}")
 
 
@@ -228,11 +209,7 @@ def random_problem(seed, kind, most=20_000, **fixed):
         problem.groups = rng.choice([groups for groups in range(1, shape[1] + 1) if shape[1] % groups == 0])
         problem.trailing = rng.randint(1, rank - 1)
         if kind == "batch":
-            choices = {
-                "ghost_size": rng.choice([1, 2, 3, 7]),
-                "renorm": (1.2, 0.3),
-                "unbiased_running_var": False,
-            }
+            choices = {"ghost_size": rng.choice([1, 2, 3, 7]), "renorm": (1.2, 0.3), "unbiased_running_var": False}
             problem.options = {name: value for name, value in choices.items() if rng.random() < 0.3}
             problem.options["allow_single"] = True
         positions = math.prod(shape[2:])

@@ -25,9 +25,7 @@ def fusions(monkeypatch):
     seen, normalize = [], _layers.normalize
 
     def spy(norm, operands, running):
-        seen.append(
-            " + ".join(filter(None, ["add" if operands.residual is not None else "", norm.activation]))
-        )
+        seen.append(" + ".join(filter(None, ["add" if operands.residual is not None else "", norm.activation])))
         return normalize(norm, operands, running)
 
     monkeypatch.setattr(_layers, "normalize", spy)
@@ -235,9 +233,7 @@ def through_torch_save(model):
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, through_torch_save])
-@pytest.mark.parametrize(
-    "make", [torchvision.models.resnet18, lambda: timm.create_model("mobilenetv3_small_050")]
-)
+@pytest.mark.parametrize("make", [torchvision.models.resnet18, lambda: timm.create_model("mobilenetv3_small_050")])
 def test_copies_are_converted_and_independent(clone, make):
     converted, original = pair(make())
     twin = clone(converted)
@@ -306,11 +302,7 @@ def test_subclasses():
     converted, original = pair(nn.Sequential(*layers))
     assert_same(pickle.loads(pickle.dumps(converted)), original, images())
     rows = nk.explain(converted)
-    assert (
-        isinstance(converted[0], WithRelu)
-        and isinstance(converted[0], nk.BatchNorm2d)
-        and rows[0].fused == "relu"
-    )
+    assert isinstance(converted[0], WithRelu) and isinstance(converted[0], nk.BatchNorm2d) and rows[0].fused == "relu"
     assert "its own ghost_size" in rows[1].note and "forward of its own" in rows[2].note
     assert_same(torch.fx.symbolic_trace(converted[6:]), original[6:], images())
     with pytest.raises(ValueError, match="layer '1' cannot take these options"):
@@ -324,23 +316,15 @@ def test_lazy_layers():
 
     converted = nk.convert(make(), allow_single=True)
     assert_same(converted, make(), images())
-    assert (
-        type(converted[0]) is nk.BatchNorm2d and converted[0].allow_single and nk.explain(converted)[0].fused
-    )
+    assert type(converted[0]) is nk.BatchNorm2d and converted[0].allow_single and nk.explain(converted)[0].fused
 
 
 @pytest.mark.parametrize("eps", [0.0, 1e-5])
 def test_frozen_classes(eps):
     from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
-    layers = [
-        torchvision.ops.FrozenBatchNorm2d(4, eps),
-        nn.ReLU(),
-        timm.layers.norm_act.FrozenBatchNormAct2d(4, eps),
-    ]
-    converted, original = pair(
-        nn.Sequential(nn.Conv2d(4, 4, 1), *layers, DetrFrozenBatchNorm2d(4), nn.SiLU())
-    )
+    layers = [torchvision.ops.FrozenBatchNorm2d(4, eps), nn.ReLU(), timm.layers.norm_act.FrozenBatchNormAct2d(4, eps)]
+    converted, original = pair(nn.Sequential(nn.Conv2d(4, 4, 1), *layers, DetrFrozenBatchNorm2d(4), nn.SiLU()))
     assert_same(converted, original, images())
     assert [row.fused for row in nk.explain(converted)] == ["relu", "relu", "silu"]
     with torch.autocast("cpu", torch.bfloat16):

@@ -26,11 +26,7 @@ NUMPY = "import numpy as np; from normkit.numpy import *; " + LARGE
 def python(code, **environment):
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
     result = subprocess.run(
-        [sys.executable, "-W", "error", "-c", code],
-        env=variables,
-        capture_output=True,
-        text=True,
-        timeout=300,
+        [sys.executable, "-W", "error", "-c", code], env=variables, capture_output=True, text=True, timeout=300
     )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
@@ -44,9 +40,7 @@ def test_threads_share_a_layer():
     layer, inputs = nk.BatchNorm2d(16).eval(), torch.randn(8, 8, 16, 32, 32)
 
     def gradient(x):
-        return torch.autograd.grad(
-            layer(x.requires_grad_(), activation="relu").square().sum(), (x, layer.weight)
-        )
+        return torch.autograd.grad(layer(x.requires_grad_(), activation="relu").square().sum(), (x, layer.weight))
 
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(gradient, [x.clone() for x in inputs] * 4))
@@ -56,10 +50,7 @@ def test_threads_share_a_layer():
 def test_threads_under_the_workqueue_layer():
     code = NUMPY + "from concurrent.futures import *; f = lambda _: LayerNorm(256)(x).std(); "
     assert (
-        python(
-            code + "print(len(set(ThreadPoolExecutor(4).map(f, range(200)))))",
-            NUMBA_THREADING_LAYER="workqueue",
-        )
+        python(code + "print(len(set(ThreadPoolExecutor(4).map(f, range(200)))))", NUMBA_THREADING_LAYER="workqueue")
         == "1"
     )
 
@@ -81,18 +72,12 @@ def test_forked_workers_after_the_parent_used_threads():
 
 
 def test_the_thread_count_of_pytorch_is_left_alone():
-    code = (
-        "import torch; torch.set_num_threads(1); "
-        + NUMPY
-        + "LayerNorm(256)(x); print(torch.get_num_threads())"
-    )
+    code = "import torch; torch.set_num_threads(1); " + NUMPY + "LayerNorm(256)(x); print(torch.get_num_threads())"
     assert python(code) == "1"
 
 
 def test_no_writable_folder_for_the_cache():
-    refuse = (
-        "import numba.core.caching as c; c._CacheLocator.ensure_cache_path = lambda self: open('/', 'w'); "
-    )
+    refuse = "import numba.core.caching as c; c._CacheLocator.ensure_cache_path = lambda self: open('/', 'w'); "
     assert python(refuse + NUMPY + "print(round(RMSNorm(256)(x).std()))") == "1"
 
 
@@ -123,9 +108,7 @@ print(tiling.LANES)
 @pytest.mark.skipif(not machine.AVX, reason="reads x86 assembly")
 @pytest.mark.parametrize("order", ["runs", "columns", "rows"])
 def test_kernels_are_vectorized_and_call_nothing(order):
-    variant = Variant(
-        order, "bfloat16", "float32", "float32", "silu", False, False, False, False, False, True
-    )
+    variant = Variant(order, "bfloat16", "float32", "float32", "silu", False, False, False, False, False, True)
     signature = numba.void(CallType(variant), numba.int64, numba.int64)
     assembly = numba.cfunc(signature, **KERNEL_OPTIONS)(kernels.forward)._library.get_asm_str()
     kernel = assembly[: assembly.index(".Lfunc_end0")]
@@ -138,9 +121,7 @@ def fenced(values, at_end):
     memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
     for page in (0, pages + 1):
         assert (
-            ctypes.CDLL(None).mprotect(
-                ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE), mmap.PAGESIZE, 0
-            )
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE), mmap.PAGESIZE, 0)
             == 0
         )
     start = (pages + 1) * mmap.PAGESIZE - values.nbytes if at_end else mmap.PAGESIZE
@@ -156,9 +137,7 @@ def test_nothing_is_read_out_of_bounds(shape, at_end):
     x = np.random.default_rng(0).normal(size=shape)
     for layer in (BatchNorm1D(), LayerNorm(shape[-1])):
         wanted = layer(x), layer.backward(x**2)
-        np.testing.assert_array_equal(
-            (layer(fenced(x, at_end)), layer.backward(fenced(x**2, at_end))), wanted
-        )
+        np.testing.assert_array_equal((layer(fenced(x, at_end)), layer.backward(fenced(x**2, at_end))), wanted)
     mask = torch.from_numpy(fenced(x[:, 0] > -1, at_end))
     assert nk.BatchNorm1d(shape[1]).double()(torch.from_numpy(x), mask=mask).isfinite().all()
 

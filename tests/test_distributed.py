@@ -49,18 +49,14 @@ def layers(rank):
     for _settings.BACKEND in ("auto", "reference", *(["triton"] * ("TRITON_INTERPRET" in os.environ))):
         _plans._plans.clear()
         joined_batch(rank, [1, 4, 2], activation="relu")
-        joined_batch(
-            rank, [3, 0, 2], options={"renorm": (1.1, 0.2), "momentum": None}, activation="silu", masked=True
-        )
+        joined_batch(rank, [3, 0, 2], options={"renorm": (1.1, 0.2), "momentum": None}, activation="silu", masked=True)
         joined_batch(rank, [4, 0, 5], options={"ghost_size": 2})
         joined_batch(rank, [0, 0, 0])
         if rank != 1:
             joined_batch(rank // 2, [2, 3], outer)
     _settings.BACKEND = "auto"
     _plans._plans.clear()
-    joined_batch(
-        rank, [2, 4, 3], wrap=lambda layer: torch.compile(layer, fullgraph=True, backend="aot_eager")
-    )
+    joined_batch(rank, [2, 4, 3], wrap=lambda layer: torch.compile(layer, fullgraph=True, backend="aot_eager"))
 
     calls, all_reduce = [], distributed.all_reduce
     distributed.all_reduce = lambda *arguments, **options: calls.append(all_reduce(*arguments, **options))
@@ -127,9 +123,7 @@ def worker(rank, world, backend, path, scenarios):
     os._exit(0)
 
 
-@pytest.mark.parametrize(
-    "scenarios", [[layers], [wrappers, recalibration, lost_rank]], ids=["layers", "models"]
-)
+@pytest.mark.parametrize("scenarios", [[layers], [wrappers, recalibration, lost_rank]], ids=["layers", "models"])
 def test_gloo(scenarios, tmp_path):
     multiprocessing.spawn(worker, (WORLD, "gloo", tmp_path / "store", scenarios), WORLD)
 
@@ -148,7 +142,5 @@ def test_the_torchrun_example():
     example = Path(__file__).parents[1] / "examples" / "sync_training.py"
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
-    output = subprocess.check_output(
-        [sys.executable, *launch, example], text=True, env=environment, timeout=300
-    )
+    output = subprocess.check_output([sys.executable, *launch, example], text=True, env=environment, timeout=300)
     assert float(output.split()[-1].rstrip("%")) > 95

@@ -24,9 +24,7 @@ def built(kind, sample):
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4)])
 def test_samples_of_pytorch(info, training, dtype, tolerance):
-    for sample in info.module_inputs_func(
-        info, device="cpu", dtype=dtype, requires_grad=True, training=training
-    ):
+    for sample in info.module_inputs_func(info, device="cpu", dtype=dtype, requires_grad=True, training=training):
         theirs = built(info.module_cls, sample).double().train(training)
         ours = built(getattr(nk, info.module_cls.__name__), sample).to(dtype).train(training)
         for parameter in theirs.parameters():
@@ -36,9 +34,7 @@ def test_samples_of_pytorch(info, training, dtype, tolerance):
         (x,) = sample.forward_input.args
         dy, results = torch.randn_like(x), []
         for layer, y in ((ours, ours(x)), (theirs, theirs(x.double()))):
-            gradients = torch.autograd.grad(
-                y, [x, *layer.parameters()], dy.to(y.dtype), materialize_grads=True
-            )
+            gradients = torch.autograd.grad(y, [x, *layer.parameters()], dy.to(y.dtype), materialize_grads=True)
             results.append([y, *gradients, *layer.buffers()])
         if x.numel() == 0:  # PyTorch counts an empty batch, and its instance statistics become NaN
             results = [result[: 2 + len(list(ours.parameters()))] for result in results]
@@ -60,9 +56,7 @@ def test_error_cases_of_pytorch(info):
 
 @pytest.mark.parametrize("name", nk.functional.__all__)
 def test_functions_have_the_signatures_of_pytorch(name):
-    ours, theirs = (
-        inspect.signature(getattr(module, name)).parameters.values() for module in (nk.functional, F)
-    )
+    ours, theirs = (inspect.signature(getattr(module, name)).parameters.values() for module in (nk.functional, F))
     assert [(p.name, p.default) for p in ours][:-1] == [(p.name, p.default) for p in theirs]
 
 

@@ -80,21 +80,13 @@ def test_gradients_for_any_strides(kind, device):
     wide = torch.randn(1, 4, 5, 12, device=device, requires_grad=True)
     dy = torch.randn(1, 4, 5, 6, device=device)
     for x in (wide[..., ::2], wide[..., 6:], wide[..., :6].contiguous(memory_format=torch.channels_last)):
-        for gradient in (
-            dy.contiguous(memory_format=torch.channels_last),
-            dy[:, :1].expand_as(dy),
-            dy.flip(2),
-        ):
+        for gradient in (dy.contiguous(memory_format=torch.channels_last), dy[:, :1].expand_as(dy), dy.flip(2)):
             (actual,) = torch.autograd.grad(layer(x), wide, gradient, retain_graph=True)
-            (wanted,) = torch.autograd.grad(
-                layer(x.contiguous()), wide, gradient.contiguous(), retain_graph=True
-            )
+            (wanted,) = torch.autograd.grad(layer(x.contiguous()), wide, gradient.contiguous(), retain_graph=True)
             assert_near(actual, wanted, 1e-5)
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: nk.LayerNorm(64), lambda: nk.BatchNorm1d(64), lambda: nk.GroupNorm(1, 64)]
-)
+@pytest.mark.parametrize("make", [lambda: nk.LayerNorm(64), lambda: nk.BatchNorm1d(64), lambda: nk.GroupNorm(1, 64)])
 def test_sums_are_not_kept_in_16_bits(make, device):
     layer = make().to(device, torch.bfloat16)
     layer(torch.randn(4096, 64, device=device).bfloat16()).sum().backward()
@@ -103,8 +95,7 @@ def test_sums_are_not_kept_in_16_bits(make, device):
 
 def narrowed_by_loading(layer):
     layer.load_state_dict(
-        {name: t.half() if t.is_floating_point() else t for name, t in layer.state_dict().items()},
-        assign=True,
+        {name: t.half() if t.is_floating_point() else t for name, t in layer.state_dict().items()}, assign=True
     )
     return layer
 
@@ -185,9 +176,7 @@ def test_second_derivatives_in_every_mode(outer, inner):
     "problem",
     [
         *(Problem(kind, (3, 4, 2, 2), order=LAST, groups=2, trailing=3) for kind in KINDS),
-        Problem(
-            "batch", (5, 2, 3), activation="leaky_relu", residual=True, masked=True, options={"ghost_size": 2}
-        ),
+        Problem("batch", (5, 2, 3), activation="leaky_relu", residual=True, masked=True, options={"ghost_size": 2}),
         Problem("batch", (3, 2, 3), activation="gelu", residual=True, training=False),
     ],
 )
@@ -209,9 +198,7 @@ def test_derivatives_by_finite_differences(problem):
     assert torch.autograd.gradgradcheck(call, inputs)
 
 
-@pytest.mark.parametrize(
-    "options", [{"renorm": (1.1, 0.2), "ghost_size": 2}, {"allow_single": True, "ghost_size": 1}]
-)
+@pytest.mark.parametrize("options", [{"renorm": (1.1, 0.2), "ghost_size": 2}, {"allow_single": True, "ghost_size": 1}])
 def test_differentiable_backward_uses_the_corrections_of_its_forward(options, device):
     layer = nk.BatchNorm1d(3, momentum=0.9, device=device, dtype=torch.float64, **options)
     x = torch.randn(5, 3, device=device, dtype=torch.float64, requires_grad=True)
@@ -226,9 +213,7 @@ def test_differentiable_backward_uses_the_corrections_of_its_forward(options, de
 def test_layout_is_kept(kind, shape, device):
     layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
     x = torch.randn(shape, device=device).contiguous(memory_format=layout)
-    assert (
-        Problem(kind, shape, groups=2, trailing=len(shape) - 1).layer().to(device)(x).stride() == x.stride()
-    )
+    assert Problem(kind, shape, groups=2, trailing=len(shape) - 1).layer().to(device)(x).stride() == x.stride()
 
 
 @pytest.mark.parametrize(

@@ -41,24 +41,18 @@ def launches(monkeypatch, triton_device):
 def test_kernels_compile_with_wide_loads_and_fit_the_card(capability):
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability)]
-    reports = [
-        json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()
-    ]
+    reports = [json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
     assert len({report["step"] for report in reports}) == 7
     for report in reports:
-        assert (
-            report["wide_loads"]
-            or report["vector"] == 1
-            or report["step"] in ("rows_finish", "correct_shared")
-        ), report
+        assert report["wide_loads"] or report["vector"] == 1 or report["step"] in ("rows_finish", "correct_shared"), (
+            report
+        )
         assert report["stack"] <= 128 and report["shared"] <= 48 * 1024, report
 
 
 @pytest.mark.parametrize("kind", ["batch", "instance", "group", "layer", "rms"])
 @pytest.mark.parametrize("variant", [{}, {"activation": "relu", "residual": True, "dtype": torch.float64}])
-def test_split_reductions_long_rows_and_wide_offsets(
-    kind, variant, triton_device, monkeypatch, poisoned_memory
-):
+def test_split_reductions_long_rows_and_wide_offsets(kind, variant, triton_device, monkeypatch, poisoned_memory):
     small = {
         "TILE_BYTES": 4096,
         "TILES_A_REDUCER": 1,
@@ -71,14 +65,12 @@ def test_split_reductions_long_rows_and_wide_offsets(
     masked = bool(variant) and kind not in ("layer", "rms")
     problems = [random_problem(seed, kind, 6000, masked=masked, **variant) for seed in range(200, 203)]
     problems += [
-        Problem(kind, (2, 24, 20, 19), order=order, groups=2, masked=masked, **variant)
-        for order in (None, LAST)
+        Problem(kind, (2, 24, 20, 19), order=order, groups=2, masked=masked, **variant) for order in (None, LAST)
     ]
     for problem in problems:
         check(problem, functools.partial(run_torch, device=triton_device))
     assert not any(
-        tickets.any()
-        for tickets in runtime.tickets_of(torch.empty(0, device=triton_device).device).by_stream.values()
+        tickets.any() for tickets in runtime.tickets_of(torch.empty(0, device=triton_device).device).by_stream.values()
     )
 
 
@@ -130,9 +122,7 @@ def test_the_operators_that_serve_devices_without_triton(kind, training, use_bac
     use_backend("numba")
     monkeypatch.setattr(_plans, "kernels_exist", lambda *arguments: False)
     monkeypatch.setattr(_portable, "_DEVICES_WITH_INEXACT_BATCH_NORM", ())
-    problem = Problem(
-        kind, (3, 4, 5, 6), order=LAST, groups=2, activation="relu", residual=True, training=training
-    )
+    problem = Problem(kind, (3, 4, 5, 6), order=LAST, groups=2, activation="relu", residual=True, training=training)
     check(problem, functools.partial(run_torch, device=device))
 
 
@@ -160,24 +150,13 @@ def training_step(layer, x):
 
 
 def large_input(device="cuda"):
-    return (
-        torch.randn(32, 64, 56, 56, device=device)
-        .contiguous(memory_format=torch.channels_last)
-        .requires_grad_()
-    )
+    return torch.randn(32, 64, 56, 56, device=device).contiguous(memory_format=torch.channels_last).requires_grad_()
 
 
 @needs_gpu
 def test_streams_run_side_by_side_without_waiting_for_the_host():
-    inputs, layers = (
-        [large_input() for _ in range(4)],
-        [nk.BatchNorm2d(64, momentum=None).cuda() for _ in range(4)],
-    )
-    wanted, streams, actual = (
-        list(map(training_step, layers, inputs)),
-        [torch.cuda.Stream() for _ in inputs],
-        [],
-    )
+    inputs, layers = ([large_input() for _ in range(4)], [nk.BatchNorm2d(64, momentum=None).cuda() for _ in range(4)])
+    wanted, streams, actual = (list(map(training_step, layers, inputs)), [torch.cuda.Stream() for _ in inputs], [])
     torch.cuda.synchronize()
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -192,12 +171,7 @@ def test_streams_run_side_by_side_without_waiting_for_the_host():
 
 @needs_gpu
 def test_graph_capture():
-    layer, x, graph, side = (
-        nk.BatchNorm2d(64).cuda(),
-        large_input(),
-        torch.cuda.CUDAGraph(),
-        torch.cuda.Stream(),
-    )
+    layer, x, graph, side = (nk.BatchNorm2d(64).cuda(), large_input(), torch.cuda.CUDAGraph(), torch.cuda.Stream())
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         training_step(layer, x)

@@ -82,10 +82,7 @@ def test_autocast_rules():
 def test_hooks_of_every_kind_are_noticed():
     for name in ("forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"):
         module = nn.ReLU()
-        for register in (
-            getattr(module, f"register_{name}"),
-            getattr(nn.modules.module, f"register_module_{name}"),
-        ):
+        for register in (getattr(module, f"register_{name}"), getattr(nn.modules.module, f"register_module_{name}")):
             with register(print):
                 assert not _private.is_plain_call(module)
         assert _private.is_plain_call(module)
@@ -100,10 +97,7 @@ def test_fx_tracing_is_noticed():
 
 
 def test_constant_functions_are_marked_as_the_compiler_marks_them():
-    ours, theirs = (
-        _private.constant_when_compiled(lambda: 1),
-        torch.compiler.assume_constant_result(lambda: 1),
-    )
+    ours, theirs = (_private.constant_when_compiled(lambda: 1), torch.compiler.assume_constant_result(lambda: 1))
     assert vars(ours) == vars(theirs)
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from oracle import SLOPE, Problem, check, random_problem, run_torch
 
+from normkit import _settings
 from normkit import numpy as layers
 from normkit._cpu import plan, threads, tiling
-from normkit import _settings
 from normkit._settings import ACTIVATIONS
 
 KINDS = ["batch", "instance", "group", "layer", "rms"]
@@ -46,13 +46,7 @@ def test_torch_layers(kind, variant, device, poisoned_memory):
 def test_every_way_of_tiling_on_the_cpu(kind, variant, use_backend, monkeypatch, poisoned_memory):
     """Tiny thresholds make small inputs take the paths of large ones, with several workers."""
     device = use_backend("numba")
-    small = {
-        "THREADED_FROM": 1,
-        "STREAMED_FROM": 0,
-        "SMALL_TILE": 256,
-        "CACHED_TILE": 1024,
-        "LARGEST_TILE": 2048,
-    }
+    small = {"THREADED_FROM": 1, "STREAMED_FROM": 0, "SMALL_TILE": 256, "CACHED_TILE": 1024, "LARGEST_TILE": 2048}
     for name, value in (small | {"PIECE": 512, "CONTIGUOUS": 64, "LONG_ROW": 200, "ROW_PIECE": 48}).items():
         monkeypatch.setattr(tiling, name, value)
     monkeypatch.setattr(threads, "_forked", True)
@@ -71,9 +65,7 @@ def test_activations(activation, residual, device):
 
 
 def run_numpy(problem, data):
-    arrays = {
-        name: (problem.laid_out(t) if t.shape == problem.shape else t).numpy() for name, t in data.items()
-    }
+    arrays = {name: (problem.laid_out(t) if t.shape == problem.shape else t).numpy() for name, t in data.items()}
     settings = {"eps": problem.eps, "affine": problem.affine}
     if problem.tracks:
         kind = getattr(layers, f"{problem.kind.title()}Norm{max(len(problem.shape) - 2, 1)}D")
@@ -81,20 +73,13 @@ def run_numpy(problem, data):
     elif problem.kind == "group":
         layer = layers.GroupNorm(problem.groups, problem.shape[1], **settings)
     else:
-        layer = (layers.LayerNorm if problem.kind == "layer" else layers.RMSNorm)(
-            problem.parameter_shape, **settings
-        )
-    layer.load_state_dict(
-        {key: data[key] for key in ("weight", "bias", "running_mean", "running_var") if key in data}
-    )
+        layer = (layers.LayerNorm if problem.kind == "layer" else layers.RMSNorm)(problem.parameter_shape, **settings)
+    layer.load_state_dict({key: data[key] for key in ("weight", "bias", "running_mean", "running_var") if key in data})
     for array in arrays.values():
         array.flags.writeable = False
     fused = {"activation": problem.activation, "negative_slope": SLOPE, "residual": arrays.get("residual")}
     y = layer.train(problem.training)(arrays["x"], **fused, mask=arrays.get("mask"))
-    results = {
-        "y": y,
-        "dx": layer.backward(arrays["dy"] if problem.seed % 3 else np.ascontiguousarray(arrays["dy"])),
-    }
+    results = {"y": y, "dx": layer.backward(arrays["dy"] if problem.seed % 3 else np.ascontiguousarray(arrays["dy"]))}
     assert y.dtype == results["dx"].dtype == arrays["x"].dtype
     results |= {"dweight": layer.grad_gamma, "dbias": layer.grad_beta, "dresidual": layer.grad_residual}
     results |= {key: values for key, values in layer.state_dict().items() if key not in ("weight", "bias")}
@@ -103,8 +88,7 @@ def run_numpy(problem, data):
 
 @pytest.mark.parametrize("backend", ["numba", "reference"])
 @pytest.mark.parametrize(
-    ("kind", "variant"),
-    [case for case in CASES if case.values[1].get("dtype") in (torch.float64, torch.float16)],
+    ("kind", "variant"), [case for case in CASES if case.values[1].get("dtype") in (torch.float64, torch.float16)]
 )
 def test_numpy_layers(kind, variant, backend, use_backend):
     use_backend(backend)

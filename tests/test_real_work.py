@@ -32,14 +32,7 @@ def test_training_on_digits_follows_pytorch_step_by_step():
     x, y = torch.tensor(pixels).view(-1, 1, 8, 8) / 16, torch.tensor(labels)
     held_out, training = torch.randperm(len(x)).split([397, 1400])
     stem = nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU()
-    head = (
-        nn.Conv2d(4, 32, 3),
-        nn.BatchNorm2d(32),
-        nn.SiLU(),
-        nn.MaxPool2d(2),
-        nn.Flatten(),
-        nn.Linear(288, 10),
-    )
+    head = (nn.Conv2d(4, 32, 3), nn.BatchNorm2d(32), nn.SiLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(288, 10))
     original = nn.Sequential(*stem, Block(), *head).double()
     converted, curves = nk.convert(copy.deepcopy(original)), []
     for model in (converted, original):

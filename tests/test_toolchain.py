@@ -48,9 +48,7 @@ def test_dynamic_shapes(layout, backend, height):
         for training in (True, False):
             with torch.compiler.set_stance(stance):
                 actual = results(compiled.train(training), [x.contiguous(memory_format=layout)])
-            for ours, theirs in zip(
-                actual.values(), results(original.train(training), [x]).values(), strict=True
-            ):
+            for ours, theirs in zip(actual.values(), results(original.train(training), [x]).values(), strict=True):
                 assert_near(ours, theirs, 1e-9)
 
 
@@ -105,9 +103,7 @@ def test_operators_are_declared_correctly():
     x, weight = torch.randn(4, 3, 5, requires_grad=True), torch.randn(3, requires_grad=True)
     state = (torch.zeros(3), torch.ones(3), torch.tensor(0), None, True, 0.1)
     settings = _compiled._flatten(_compiled.Norm("batch", 1e-5, "silu"))
-    torch.library.opcheck(
-        torch.ops.normkit.forward.default, (x, weight, None, x * 2, None, *state, *settings)
-    )
+    torch.library.opcheck(torch.ops.normkit.forward.default, (x, weight, None, x * 2, None, *state, *settings))
 
 
 def test_per_sample_gradients():
@@ -139,9 +135,7 @@ def test_meta_tensors(training):
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_has_standard_operators_only(training, strict):
     converted, original = (model.train(training) for model in pair(every_norm()))
-    program = torch.export.export(
-        converted, (images(),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}], strict=strict
-    )
+    program = torch.export.export(converted, (images(),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}], strict=strict)
     assert not any("normkit" in str(node.target) for node in program.graph.nodes)
     x, exported = images(5, 4, 6, 6), program.module()
     assert_near(exported(x), original(x), 1e-9)
@@ -174,9 +168,7 @@ def test_torchscript():
 def test_quantization_says_to_revert():
     from torch.ao import quantization
 
-    model = nk.convert(
-        nn.Sequential(quantization.QuantStub(), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())
-    ).eval()
+    model = nk.convert(nn.Sequential(quantization.QuantStub(), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())).eval()
     with pytest.raises(RuntimeError, match="revert"):
         quantization.fuse_modules(model, ["1", "2", "3"])
     model.qconfig = quantization.default_qconfig

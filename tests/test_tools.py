@@ -14,15 +14,11 @@ from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as nk
 
-plain_or_converted = pytest.mark.parametrize(
-    "prepare", [lambda model: model, nk.convert], ids=["plain", "converted"]
-)
+plain_or_converted = pytest.mark.parametrize("prepare", [lambda model: model, nk.convert], ids=["plain", "converted"])
 
 
 @plain_or_converted
-@pytest.mark.parametrize(
-    "clone", [nk.convert, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
-)
+@pytest.mark.parametrize("clone", [nk.convert, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_frozen_stays_frozen(prepare, clone):
     model = prepare(Block())
     model.other.bias.requires_grad_(False)
@@ -30,11 +26,7 @@ def test_frozen_stays_frozen(prepare, clone):
     model.train()(images().float()).sum().backward()
     assert model.conv.training and not model.bn.running_mean.any() and model.bn.weight.grad is None
     nk.unfreeze(model)(images().float())
-    assert (
-        model.bn.running_mean.all()
-        and model.other.weight.requires_grad
-        and not model.other.bias.requires_grad
-    )
+    assert model.bn.running_mean.all() and model.other.weight.requires_grad and not model.other.bias.requires_grad
 
 
 def test_freeze_without_the_parameters():
@@ -239,8 +231,7 @@ def statistics_read(self, x):
 
 
 @pytest.mark.parametrize(
-    "forward",
-    [shared_convolution, output_used_twice, output_returned, shared_norm, weight_read, statistics_read],
+    "forward", [shared_convolution, output_used_twice, output_returned, shared_norm, weight_read, statistics_read]
 )
 def test_fold_leaves_unsafe_pairs(forward):
     model = randomized(type("Custom", (Block,), {"forward": forward})().double()).eval()

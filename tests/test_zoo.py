@@ -33,9 +33,7 @@ def assert_converts(original, batch):
     assert_same(converted, original, *arguments, tolerance=1e-6, **keywords)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in ZOO]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in ZOO])
 def test_architecture(name):
     build, batch = ZOO[name]
     model = build().double()
@@ -49,9 +47,7 @@ class Followers(TorchFunctionMode):
         self.count, self.outputs = 0, {}
         for module in model.modules():
             if "BatchNorm" in type(module).__name__ and not hasattr(module, "act"):
-                module.register_forward_hook(
-                    lambda module, inputs, output: self.outputs.update({id(output): output})
-                )
+                module.register_forward_hook(lambda module, inputs, output: self.outputs.update({id(output): output}))
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         name = getattr(function, "__name__", "").strip("_").removeprefix("i").removeprefix("r")
@@ -73,9 +69,7 @@ def test_share_of_followers_that_are_fused(monkeypatch):
     passes_for, fused, followers = _dispatch.passes_for, {}, {}
 
     def counting(norm, operands, running):
-        fused[name] += (norm.kind == "batch") * (
-            (norm.activation is not None) + (operands.residual is not None)
-        )
+        fused[name] += (norm.kind == "batch") * ((norm.activation is not None) + (operands.residual is not None))
         return passes_for(norm, operands, running)
 
     monkeypatch.setattr(_dispatch, "passes_for", counting)
@@ -105,9 +99,7 @@ def smallest_of_family(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "family", [family for family in timm.list_modules() if timm.list_models(module=family)]
-)
+@pytest.mark.parametrize("family", [family for family in timm.list_modules() if timm.list_models(module=family)])
 def test_timm_family(family):
     model = timm.create_model(smallest_of_family(family))
     if sum(parameter.numel() for parameter in model.parameters()) > 1.2e8:

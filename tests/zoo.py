@@ -11,17 +11,13 @@ class UNet(nn.Module):
     def __init__(self, widths=(16, 32, 64)):
         super().__init__()
         self.down = nn.ModuleList(self.double_conv(a, b) for a, b in zip((3, *widths), widths, strict=False))
-        self.up = nn.ModuleList(
-            self.double_conv(a + b, b) for a, b in zip(widths[::-1], widths[-2::-1], strict=False)
-        )
+        self.up = nn.ModuleList(self.double_conv(a + b, b) for a, b in zip(widths[::-1], widths[-2::-1], strict=False))
         self.head = nn.Conv2d(widths[0], 2, 1)
 
     @staticmethod
     def double_conv(inputs, outputs):
         first = nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)
-        return nn.Sequential(
-            *first, nn.Conv2d(outputs, outputs, 3, padding=1), nn.GroupNorm(8, outputs), nn.SiLU()
-        )
+        return nn.Sequential(*first, nn.Conv2d(outputs, outputs, 3, padding=1), nn.GroupNorm(8, outputs), nn.SiLU())
 
     def forward(self, x):
         skips = []
@@ -55,9 +51,7 @@ def from_timm(name, size=64, **options):
 
 
 def from_config(name, batch, **options):
-    return lambda: getattr(transformers, f"{name}Model")(
-        getattr(transformers, f"{name}Config")(**options)
-    ), batch
+    return lambda: getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**options)), batch
 
 
 def pretrained(name):

@@ -176,9 +176,7 @@ def check_values_per_statistic(norm: Norm, shape: Sequence[int], masked: bool) -
             "Use group or layer norm on inputs this small"
         )
     if norm.kind == "group" and shape[0] * (shape[1] // norm.groups) * positions == 1:
-        raise ValueError(
-            f"Expected more than 1 value per channel when training, got input size {tuple(shape)}"
-        )
+        raise ValueError(f"Expected more than 1 value per channel when training, got input size {tuple(shape)}")
     if norm.kind == "batch" and not norm.allow_single and samples_per_block(norm, shape[0]) * positions == 1:
         ghost = f" and ghost_size={norm.ghost_size}" if norm.ghost_size else ""
         raise ValueError(

@@ -88,9 +88,7 @@ def check_ghost_size(ghost_size: Any) -> None:
 def check_renorm(renorm: Any) -> None:
     if renorm is None:
         return
-    if not (
-        isinstance(renorm, tuple | list) and len(renorm) == 2 and all(isinstance(v, Real) for v in renorm)
-    ):
+    if not (isinstance(renorm, tuple | list) and len(renorm) == 2 and all(isinstance(v, Real) for v in renorm)):
         raise ValueError(f"renorm must be None or two numbers (r_max, d_max) such as (3, 5), got {renorm!r}")
     if not (renorm[0] >= 1 and renorm[1] >= 0):
         raise ValueError(f"renorm needs r_max >= 1 and d_max >= 0, got r_max={renorm[0]}, d_max={renorm[1]}")
@@ -98,9 +96,7 @@ def check_renorm(renorm: Any) -> None:
 
 def check_renorm_has_running(renorm: Any, tracks: bool) -> None:
     if renorm is not None and not tracks:
-        raise ValueError(
-            "renorm corrects towards the running statistics, so it needs track_running_stats=True"
-        )
+        raise ValueError("renorm corrects towards the running statistics, so it needs track_running_stats=True")
 
 
 # Layers run these whenever the attribute is set, at construction or later.

@@ -48,9 +48,7 @@ def _agreement(model: nn.Module, images: Tensor) -> dict[str, Any]:
             images[:_CHECKED_IMAGES].to(device).double().contiguous(),
             None,
         )
-        results.append(
-            (outputs, [parameter.grad for parameter in twin.parameters() if parameter.grad is not None])
-        )
+        results.append((outputs, [parameter.grad for parameter in twin.parameters() if parameter.grad is not None]))
     outputs_error, gradients_error = (_relative_difference(*pair) for pair in zip(*results, strict=True))
     ok = outputs_error <= _TOLERANCE and gradients_error <= _TOLERANCE
     return {"outputs": outputs_error, "gradients": gradients_error, "ok": ok}
@@ -76,14 +74,7 @@ def _peak_bytes(step: Any, device: torch.device) -> int:
 
 
 def run(
-    name: str,
-    batch: int,
-    size: int,
-    dtype: str,
-    layout: str,
-    device: str | None,
-    steps: int,
-    with_compile: bool,
+    name: str, batch: int, size: int, dtype: str, layout: str, device: str | None, steps: int, with_compile: bool
 ) -> dict[str, Any]:
     target = find_device(device)
     torch.manual_seed(0)
@@ -95,9 +86,7 @@ def run(
     images = sample_photographs(batch, size).to(target, precision, memory_format=memory_format)
 
     with tqdm(total=3 + with_compile + steps, desc="PyTorch", leave=False, disable=None) as progress:
-        with explained(
-            f"{name} cannot train on {batch} RGB images of {size}×{size}; try another --size or --batch"
-        ):
+        with explained(f"{name} cannot train on {batch} RGB images of {size}×{size}; try another --size or --batch"):
             _step(original, images, autocast)
         models = {"PyTorch": original, "normkit": nk.convert(copy.deepcopy(original))}
         if with_compile:
@@ -124,11 +113,7 @@ def run(
         "agreement": agreement,
         "memory_measure": "peak" if target.type == "cuda" else "saved for backward",
         "results": {
-            label: {
-                "step_ms": time * 1e3,
-                "speedup": seconds["PyTorch"] / time,
-                "memory_mb": memory[label] / 1e6,
-            }
+            label: {"step_ms": time * 1e3, "speedup": seconds["PyTorch"] / time, "memory_mb": memory[label] / 1e6}
             for label, time in seconds.items()
         },
     }
@@ -137,8 +122,7 @@ def run(
 def describe(report: dict[str, Any]) -> str:
     given, machine, agreement, norms = (report[key] for key in ("input", "environment", "agreement", "norms"))
     rows = [
-        (label, row["step_ms"], f"{row['speedup']:.2f}×", row["memory_mb"])
-        for label, row in report["results"].items()
+        (label, row["step_ms"], f"{row['speedup']:.2f}×", row["memory_mb"]) for label, row in report["results"].items()
     ]
     headers = ("", "step (ms)", "speed", f"{report['memory_measure']} (MB)")
     verdict = "agree" if agreement["ok"] else click.style("DISAGREE", fg="red")

@@ -14,9 +14,7 @@ _LN2_HIGH = 0.693145751953125  # few bits, so that whole multiples of it are exa
 _LN2_LOW = 1.4286068203094173e-06
 _rounder = by_precision(1.5 * 2**23, 1.5 * 2**52)
 _underflow = by_precision(87.0, 708.0)
-_exp_of_negative = polynomial(
-    lambda double: [(-1) ** n / math.factorial(n) for n in range(14 if double else 7)]
-)
+_exp_of_negative = polynomial(lambda double: [(-1) ** n / math.factorial(n) for n in range(14 if double else 7)])
 
 
 @piece
@@ -33,10 +31,8 @@ def _fit_normal_tail(double: bool) -> list[float]:
     def scaled_tail(u: np.ndarray) -> list[float]:
         return [math.erfc(a / math.sqrt(2)) / 2 * math.exp(a * a / 2) for a in 4 * (1 - u) / (1 + u)]
 
-    fit = np.polynomial.Chebyshev.interpolate(
-        lambda u: np.array(scaled_tail(u)), 20 if double else 8, (-0.5, 1)
-    )
-    return list(fit.convert(kind=np.polynomial.Polynomial).coef.tolist())
+    fit = np.polynomial.Chebyshev.interpolate(lambda u: np.array(scaled_tail(u)), 20 if double else 8, (-0.5, 1))
+    return [float(value) for value in fit.convert(kind=np.polynomial.Polynomial).coef]
 
 
 _scaled_tail = polynomial(_fit_normal_tail)

@@ -20,13 +20,7 @@ def _geometry(call: Call, tile: Tile) -> tuple[int, int, int, int, int]:
     width = tile.groups * call.members * call.span
     lines = (tile.rows + call.fold - 1) // call.fold
     first = tile.row * row_size + tile.group * call.members * call.span
-    return (
-        first,
-        row_size * call.fold,
-        width * call.fold,
-        lines,
-        (tile.rows - (lines - 1) * call.fold) * width,
-    )
+    return (first, row_size * call.fold, width * call.fold, lines, (tile.rows - (lines - 1) * call.fold) * width)
 
 
 @piece

@@ -20,14 +20,7 @@ def parameters(call: Call, channel: int, count: int) -> tuple[Vector, Vector]:
 
 @piece
 def add_moments(
-    call: Call,
-    index: int,
-    count: int,
-    keep: Flags,
-    unit: Vector,
-    offset: Vector,
-    sums: Vector,
-    squares: Vector,
+    call: Call, index: int, count: int, keep: Flags, unit: Vector, offset: Vector, sums: Vector, squares: Vector
 ) -> tuple[Vector, Vector]:
     """Sums of x * unit + offset: the distance from a pivot near the mean, so a large mean cancels nothing."""
     prefetch(call.x, index + call.reduce_ahead)

@@ -30,14 +30,7 @@ binding.initialize_native_asmparser()  # for the one instruction in `_emit_strea
 
 BYTE, SHORT, INT, LONG = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 SINGLE, DOUBLE = ir.FloatType(), ir.DoubleType()
-_STORED = {
-    "float64": DOUBLE,
-    "float32": SINGLE,
-    "bfloat16": SHORT,
-    "float16": SHORT,
-    "bool": BYTE,
-    "int64": LONG,
-}
+_STORED = {"float64": DOUBLE, "float32": SINGLE, "bfloat16": SHORT, "float16": SHORT, "bool": BYTE, "int64": LONG}
 _BITS = {"double": 64, "float": 32, "i16": 16}
 _LOADED = {"float64": DOUBLES, "bool": FLAGS}
 _SCALARS = {"bool": types.boolean, "int64": types.int64}
@@ -192,9 +185,7 @@ def load(_: Any, pointer: Any, index: Any, count: Any) -> Emitter:
             arguments = [address, INT(1), emit_first_lanes(builder, values[2]), kind(None)]
             builder.store(call_llvm(builder, f"llvm.masked.load.{suffix(kind)}.p0", kind, arguments), raw)
 
-        _whole_or_masked(
-            builder, values[2], lambda: builder.store(builder.load(address, align=1), raw), masked
-        )
+        _whole_or_masked(builder, values[2], lambda: builder.store(builder.load(address, align=1), raw), masked)
         return _decode(builder, pointer.element, builder.load(raw))
 
     return pointer.vector(pointer, types.int64, types.int64), emit
@@ -230,11 +221,7 @@ def _emit_stream(builder: Any, address: Any, raw: Any) -> None:
         lanes = range(part * register.count, (part + 1) * register.count)
         value = builder.shuffle_vector(raw, raw, ir.Constant(ir.VectorType(INT, register.count), list(lanes)))
         builder.asm(
-            kind,
-            "vmovntdq $1, ($0)",
-            "r,v" if AVX512 else "r,x",
-            [builder.gep(address, [LONG(part)]), value],
-            True,
+            kind, "vmovntdq $1, ($0)", "r,v" if AVX512 else "r,x", [builder.gep(address, [LONG(part)]), value], True
         )
 
 

@@ -138,8 +138,7 @@ class Plan:
         work = _work.address if _work.size >= self.work_size else _work.reserve(self.work_size)
         r_max, d_max = renorm or (1.0, 0.0)
         record = (
-            pack_forward(work, *addresses, updates, -1.0 if momentum is None else momentum, r_max, d_max)
-            + self.record
+            pack_forward(work, *addresses, updates, -1.0 if momentum is None else momentum, r_max, d_max) + self.record
         )
         kernel, workers = self.forward_kernel, self.workers
         if self.one_entry:
@@ -160,9 +159,7 @@ class Plan:
         if updates:
             kernel(record, FINISH, 0)
 
-    def backward(
-        self, addresses: tuple[int, ...], exchange: Callable[[np.ndarray], None] | None = None
-    ) -> None:
+    def backward(self, addresses: tuple[int, ...], exchange: Callable[[np.ndarray], None] | None = None) -> None:
         """`addresses` are those of `pack_backward`. `exchange` adds the other ranks' sums to ours, in place."""
         work = _work.address if _work.size >= self.work_size else _work.reserve(self.work_size)
         record = pack_backward(work, *addresses) + self.record

@@ -10,7 +10,7 @@ from normkit._cpu.elements import add_moments, parameters, read_gradient, write_
 from normkit._cpu.machine import LANES
 from normkit._cpu.memory import Pointer, filled, load, present, store
 from normkit._cpu.runs import STRETCH
-from normkit._cpu.simd import Vector, first_lanes, fma, totals, widen
+from normkit._cpu.simd import first_lanes, fma, totals, widen
 from normkit._cpu.statistics import ATTEMPTS, gradient_line, record_moments, standardizer
 from normkit._cpu.tiles import PARTIAL_SIZE, Tile, partials_of, table_of, totals_of
 
@@ -32,9 +32,7 @@ def find_moments(call: Call, tile: Tile) -> None:
                 for offset in range(stretch, min(stretch + STRETCH, tile.length), LANES):
                     count = min(tile.length - offset, LANES)
                     keep = first_lanes(count)
-                    plain, squares = add_moments(
-                        call, start + offset, count, keep, units, shifts, plain, squares
-                    )
+                    plain, squares = add_moments(call, start + offset, count, keep, units, shifts, plain, squares)
                 more_plain, more_squares = totals(plain, squares)
                 row_plain, row_squares = row_plain + more_plain, row_squares + more_squares
             accurate, unit, shift = record_moments(
@@ -54,9 +52,7 @@ def normalize(call: Call, tile: Tile) -> None:
             count = min(tile.length - offset, LANES)
             gamma, beta = parameters(call, tile.start + offset, count)
             shifts = fma(gamma, shift, beta) if call.centred else beta
-            write_output(
-                call, start + offset, count, first_lanes(count), bit + offset, centres, gamma * scale, shifts
-            )
+            write_output(call, start + offset, count, first_lanes(count), bit + offset, centres, gamma * scale, shifts)
 
 
 @piece
@@ -93,14 +89,7 @@ def find_gradient_sums(call: Call, tile: Tile, last: bool) -> None:
                 gamma, beta = parameters(call, tile.start + offset, count)
                 shifts = fma(gamma, shift, beta) if call.centred else beta
                 dz, centred = read_gradient(
-                    call,
-                    start + offset,
-                    count,
-                    first_lanes(count),
-                    bit + offset,
-                    centres,
-                    gamma * scale,
-                    shifts,
+                    call, start + offset, count, first_lanes(count), bit + offset, centres, gamma * scale, shifts
                 )
                 plain, products = fma(dz, gamma, plain), fma(dz * gamma, centred, products)
                 if call.centred:
@@ -129,6 +118,4 @@ def find_input_gradient(call: Call, tile: Tile) -> None:
             gamma, beta = parameters(call, tile.start + offset, count)
             shifts = fma(gamma, shift, beta) if call.centred else beta
             keep = first_lanes(count)
-            write_gradient(
-                call, start + offset, count, keep, centres, gamma * scale, shifts, slopes, intercepts
-            )
+            write_gradient(call, start + offset, count, keep, centres, gamma * scale, shifts, slopes, intercepts)

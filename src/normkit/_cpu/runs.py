@@ -19,9 +19,7 @@ def _run_start(call: Call, tile: Tile, row: int, channel: int) -> int:
 
 @piece
 def _counted(call: Call, tile: Tile, row: int, offset: int, count: int) -> Flags:
-    return (
-        load(call.mask, row * call.span + tile.start + offset, count) if call.masked else first_lanes(count)
-    )
+    return load(call.mask, row * call.span + tile.start + offset, count) if call.masked else first_lanes(count)
 
 
 @piece
@@ -55,9 +53,7 @@ def sum_moments(call: Call, tile: Tile) -> None:
                 for offset in range(stretch, min(stretch + STRETCH, length), LANES):
                     count = min(length - offset, LANES)
                     keep = _counted(call, tile, row, offset, count)
-                    plain, squares = add_moments(
-                        call, start + offset, count, keep, unit, shift, plain, squares
-                    )
+                    plain, squares = add_moments(call, start + offset, count, keep, unit, shift, plain, squares)
                 _add_to_sums(call, sums, run * joined, plain, squares)
 
 
@@ -87,9 +83,7 @@ def sum_gradients(call: Call, tile: Tile) -> None:
                 for offset in range(stretch, min(stretch + STRETCH, tile.length), LANES):
                     count = min(tile.length - offset, LANES)
                     keep = _counted(call, tile, row, offset, count)
-                    dz, centred = read_gradient(
-                        call, start + offset, count, keep, bit + offset, centre, scale, shift
-                    )
+                    dz, centred = read_gradient(call, start + offset, count, keep, bit + offset, centre, scale, shift)
                     plain, products = plain + dz, fma(dz, centred, products)
                 _add_to_sums(call, sums, channel, plain, products)
             bit += tile.length

@@ -97,9 +97,7 @@ _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 _define_operator(operator.and_, ir.IRBuilder.and_)
 _define_operator(operator.or_, ir.IRBuilder.or_)
 for _function, _symbol in {operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">="}.items():
-    _define_operator(
-        _function, lambda builder, a, b, symbol=_symbol: builder.fcmp_ordered(symbol, a, b), FLAGS
-    )
+    _define_operator(_function, lambda builder, a, b, symbol=_symbol: builder.fcmp_ordered(symbol, a, b), FLAGS)
 
 
 @intrinsic
@@ -161,9 +159,7 @@ def totals(_: Any, first: Any, second: Any) -> Emitter:
 
         def halved(value: Any) -> Any:
             size = value.type.count
-            return builder.fadd(
-                *(picked(value, value, list(range(i, i + size // 2))) for i in (0, size // 2))
-            )
+            return builder.fadd(*(picked(value, value, list(range(i, i + size // 2))) for i in (0, size // 2)))
 
         a, b = map(halved, values)
         size = LANES // 2

@@ -48,9 +48,7 @@ def record_moments(
 
 
 @piece
-def merged(
-    count: float, mean: float, m2: float, more: float, more_mean: float, more_m2: float
-) -> tuple[float, ...]:
+def merged(count: float, mean: float, m2: float, more: float, more_mean: float, more_m2: float) -> tuple[float, ...]:
     """The moments of two sets joined (Chan, Golub and LeVeque's update)."""
     if count == 0 or more == 0:
         return (more, more_mean, more_m2) if count == 0 else (count, mean, m2)

@@ -50,10 +50,7 @@ def _add_up(call: Call, sums: Pointer, first: int, size: int) -> tuple[float, fl
     one = other = filled(sums, 0.0)
     for offset in range(0, size, LANES):
         count = min(size - offset, LANES)
-        one, other = (
-            one + load(sums, first + offset, count),
-            other + load(sums, call.plane + first + offset, count),
-        )
+        one, other = (one + load(sums, first + offset, count), other + load(sums, call.plane + first + offset, count))
     return totals(one, other)
 
 
@@ -159,9 +156,7 @@ def _fill_affine(call: Call, tile: Tile) -> None:
     for offset in range(0, channels, LANES):
         count = min(channels - offset, LANES)
         gamma, beta = parameters(call, tile.group * call.members + offset, count)
-        store(
-            table, SCALE * call.plane + offset, LANES, load(table, SLOPE * call.plane + offset, count) * gamma
-        )
+        store(table, SCALE * call.plane + offset, LANES, load(table, SLOPE * call.plane + offset, count) * gamma)
         store(
             table,
             SHIFT * call.plane + offset,

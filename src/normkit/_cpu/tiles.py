@@ -82,7 +82,5 @@ def totals_of(call: Call, worker: int) -> Pointer:
 def partials_of(call: Call, statistic: int, part: int, worker: int) -> Pointer:
     """Where one piece's results go, for the statistics of a tile from its first on."""
     if call.shares_partials:
-        return call.work + (
-            call.partials_start + (part * call.blocks * call.groups + statistic) * PARTIAL_SIZE
-        )
+        return call.work + (call.partials_start + (part * call.blocks * call.groups + statistic) * PARTIAL_SIZE)
     return totals_of(call, worker) + 2 * call.totals_plane

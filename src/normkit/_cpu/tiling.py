@@ -140,9 +140,7 @@ def _tile_columns(job: Job, item: int, workers: int) -> Tiling:
         # Whole vectors, and enough of them to be worth a turn of the outer loop.
         fold = LANES // math.gcd(width, LANES)
         fold *= -(-4 * LANES // (width * fold))
-        fold = (
-            fold if width * fold <= 4 * STRIP_COLUMNS and fold * 16 <= layout.rows else max(1, LANES // width)
-        )
+        fold = fold if width * fold <= 4 * STRIP_COLUMNS and fold * 16 <= layout.rows else max(1, LANES // width)
     tiles = layout.blocks * -(-layout.groups // tile_groups)
     tile_bytes = tile_groups * group_width * layout.rows * item
     pieces = min(_pieces(job, tiles, tile_bytes, layout.rows // (256 * fold), workers), layout.rows)

@@ -106,18 +106,9 @@ class _Plan:
         )
         return runtime.kernel_for(step, variant, warps, self.device, tuple(t.dtype for t in launches.tensors))
 
-    def start_forward(
-        self, tensors: tuple[Any, ...], scratch: int, momentum: Any, renorm: Any
-    ) -> "_Launches":
+    def start_forward(self, tensors: tuple[Any, ...], scratch: int, momentum: Any, renorm: Any) -> "_Launches":
         x, _, _, _, bits, gamma, beta, _, mean, _, counter = tensors
-        key = (
-            False,
-            bits is not None,
-            gamma is not None,
-            beta is not None,
-            mean is not None,
-            counter is not None,
-        )
+        key = (False, bits is not None, gamma is not None, beta is not None, mean is not None, counter is not None)
         r_max, d_max = renorm or (1.0, 0.0)
         numbers = (_bits(-1.0 if momentum is None else momentum), _bits(r_max), _bits(d_max))
         flags = self.flags + (0 if counter is None else call.COUNTS_BATCHES.value)
@@ -125,15 +116,7 @@ class _Plan:
 
     def start_backward(self, tensors: tuple[Any, ...], scratch: int) -> "_Launches":
         bits, gamma, beta, dgamma, dbeta = *tensors[4:7], *tensors[10:]
-        key = (
-            True,
-            bits is not None,
-            gamma is not None,
-            beta is not None,
-            False,
-            dgamma is None,
-            dbeta is None,
-        )
+        key = (True, bits is not None, gamma is not None, beta is not None, False, dgamma is None, dbeta is None)
         flags = self.flags + (0 if dgamma is None else call.WANTS_DGAMMA.value)
         flags += 0 if dbeta is None else call.WANTS_DBETA.value
         return _Launches(self, key, (*tensors[:10], None, dgamma, dbeta), scratch, flags, (0, 0, 0))
@@ -164,9 +147,7 @@ class _Launches:
             self.tensors[10] = plan.tickets.no_counter
         addresses = [tensor.data_ptr() for tensor in self.tensors]
         if 0 in addresses:
-            raise RuntimeError(
-                "a tensor's storage has been freed; gather sharded parameters before using the layer"
-            )
+            raise RuntimeError("a tensor's storage has been freed; gather sharded parameters before using the layer")
         self.addresses = None if functools.reduce(operator.or_, addresses) % 16 else addresses
 
     def run(self, step: str, programs: int, steps: int = 0, finishers: int = 0) -> None:
@@ -223,15 +204,11 @@ class ChannelPlan(_Plan):
         return self.tile_fields, 8
 
     def _in_one_pass(self, launches: _Launches, finishers: int, finishes_own_channels: bool) -> None:
-        launches.run(
-            "reduce", self.reducers, CORRECT | WRITE | (FINISH if finishers and finishes_own_channels else 0)
-        )
+        launches.run("reduce", self.reducers, CORRECT | WRITE | (FINISH if finishers and finishes_own_channels else 0))
         if finishers and not finishes_own_channels:
             launches.run("write", finishers, 0, finishers)
 
-    def forward(
-        self, tensors: tuple[Any, ...], updates: bool, momentum: Any, renorm: Any, exchange: Any
-    ) -> None:
+    def forward(self, tensors: tuple[Any, ...], updates: bool, momentum: Any, renorm: Any, exchange: Any) -> None:
         launches = self.start_forward(tensors, 0 if self.job.fixed else self.partial_size, momentum, renorm)
         if self.job.fixed:
             launches.run("write", self.finishers + self.writers, 0, self.finishers)
@@ -250,9 +227,7 @@ class ChannelPlan(_Plan):
     def backward(self, tensors: tuple[Any, ...], exchange: Any) -> None:
         finishers = 0 if tensors[10] is None and tensors[11] is None else self.finishers
         reduces = finishers or not self.job.fixed
-        launches = self.start_backward(
-            tensors, self.partial_size + 2 * self.job.layout.statistics if reduces else 0
-        )
+        launches = self.start_backward(tensors, self.partial_size + 2 * self.job.layout.statistics if reduces else 0)
         if reduces and self.one_pass:
             self._in_one_pass(launches, finishers, self.job.layout.blocks == 1)
             return
@@ -295,9 +270,7 @@ class RowPlan(_Plan):
         }
         return fields, max(rows * columns // 512, 8 if step == "rows_backward" else 4)
 
-    def forward(
-        self, tensors: tuple[Any, ...], updates: bool, momentum: Any, renorm: Any, exchange: Any
-    ) -> None:
+    def forward(self, tensors: tuple[Any, ...], updates: bool, momentum: Any, renorm: Any, exchange: Any) -> None:
         self.start_forward(tensors, 0, 0.0, None).run("rows_forward", self.forward_programs)
 
     def backward(self, tensors: tuple[Any, ...], exchange: Any) -> None:

@@ -62,9 +62,7 @@ class Kernel:
 
     direct = True  # False once this Triton's launcher has refused our arguments
 
-    def __init__(
-        self, step: str, variant: Variant, warps: int, device: torch.device, dtypes: tuple[Any, ...]
-    ) -> None:
+    def __init__(self, step: str, variant: Variant, warps: int, device: torch.device, dtypes: tuple[Any, ...]) -> None:
         self.constants, self.device = (step, variant), device
         # Left alone, the merging code takes so many registers that only one program fits a multiprocessor.
         self.options = {"num_warps": warps, "maxnreg": 128}
@@ -119,9 +117,7 @@ def usable(device: torch.device) -> bool:
         with torch.cuda.device(device):
             _probe[(1,)](tickets.idle)
     except Exception as error:
-        warnings.warn(
-            f"Triton cannot run on {device} ({error}); normkit will use PyTorch's operators", stacklevel=2
-        )
+        warnings.warn(f"Triton cannot run on {device} ({error}); normkit will use PyTorch's operators", stacklevel=2)
         return False
     # Other streams must find the tickets zeroed.
     torch.cuda.current_stream(device).synchronize()

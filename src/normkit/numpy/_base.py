@@ -40,13 +40,9 @@ def _numbers(name: str, value: Any) -> np.ndarray:
 def _flags(mask: ArrayLike) -> np.ndarray:
     array = np.asarray(mask)
     if array.dtype.kind not in "iub":
-        raise TypeError(
-            f"mask must be boolean or integer 0/1, got {array.dtype}; compare it first, as in mask > 0"
-        )
+        raise TypeError(f"mask must be boolean or integer 0/1, got {array.dtype}; compare it first, as in mask > 0")
     if array.dtype.kind != "b" and not ((array == 0) | (array == 1)).all():
-        raise ValueError(
-            f"an integer mask may hold only 0 and 1, got values from {array.min()} to {array.max()}"
-        )
+        raise ValueError(f"an integer mask may hold only 0 and 1, got values from {array.min()} to {array.max()}")
     return array.astype(bool)
 
 
@@ -136,9 +132,7 @@ class Layer:
     def _as_state(self, name: str, value: Any, shape: tuple[int, ...] | None) -> np.ndarray | None:
         if name not in self._state:
             if value is not None:
-                raise ValueError(
-                    f"this {type(self).__name__} has no {name}, only {self._state or 'no state'}"
-                )
+                raise ValueError(f"this {type(self).__name__} has no {name}, only {self._state or 'no state'}")
             return None
         array = _numbers(name, value)
         if array.ndim == 0:
@@ -207,9 +201,7 @@ class Layer:
         rank = len(shape)
         if rank not in self._ranks if self._ranks else rank < 2:
             expected = " or ".join(f"{rank}D" for rank in self._ranks) or "at least 2D"
-            raise ValueError(
-                f"{type(self).__name__} expected {expected} input, got {rank}D input of shape {shape}"
-            )
+            raise ValueError(f"{type(self).__name__} expected {expected} input, got {rank}D input of shape {shape}")
         if self.axis is None:
             return (1,)
         if not -rank < self.axis < rank:

@@ -47,9 +47,7 @@ class _BatchNorm(Layer):
         renorm: tuple[float, float] | None = None,
         allow_single: bool = False,
     ) -> None:
-        super().__init__(
-            _channel_shape(1 if axis is None else channels), _state(affine, track_running_stats), axis
-        )
+        super().__init__(_channel_shape(1 if axis is None else channels), _state(affine, track_running_stats), axis)
         self.momentum, self.eps = momentum, eps
         self.unbiased_running_var = unbiased_running_var
         self.ghost_size, self.renorm, self.allow_single = ghost_size, renorm, allow_single
@@ -74,9 +72,7 @@ class _BatchNorm(Layer):
 
     def _running(self) -> Running:
         updates = self.training and self.running_mean is not None
-        return Running(
-            self.running_mean, self.running_var, self._counter, updates, self.momentum, self.renorm
-        )
+        return Running(self.running_mean, self.running_var, self._counter, updates, self.momentum, self.renorm)
 
 
 class BatchNorm1D(_BatchNorm):
@@ -144,13 +140,7 @@ class GroupNorm(Layer):
     """Statistics per sample and group of channels, over those channels and all positions."""
 
     def __init__(
-        self,
-        groups: int,
-        channels: int | None = None,
-        *,
-        eps: float = 1e-5,
-        affine: bool = True,
-        axis: int = 1,
+        self, groups: int, channels: int | None = None, *, eps: float = 1e-5, affine: bool = True, axis: int = 1
     ) -> None:
         super().__init__(_channel_shape(channels), _state(affine), axis)
         _require_channel_axis(self)

@@ -120,9 +120,7 @@ def with_formulas(job: Job, inputs: Inputs, running: Running) -> tuple[np.ndarra
     x, residual = (viewed(array, -1, *row) for array in (inputs.x, inputs.residual))
     gamma, beta = (viewed(array, *row[:2], 1) for array in (inputs.gamma, inputs.beta))
     mean, variance = (viewed(array, layout.groups, 1, 1) for array in running[:2])
-    counted = (
-        np.ones((len(x), 1, 1, 1), bool) if inputs.mask is None else inputs.mask.reshape(len(x), 1, 1, -1)
-    )
+    counted = np.ones((len(x), 1, 1, 1), bool) if inputs.mask is None else inputs.mask.reshape(len(x), 1, 1, -1)
     parts = [
         formulas.standardize(
             np,
@@ -140,11 +138,7 @@ def with_formulas(job: Job, inputs: Inputs, running: Running) -> tuple[np.ndarra
     y, slope = _activation(job.activation, z if residual is None else z + residual, job.negative_slope)
     if running.updates:
         planes = zip(*(part.batch for part in parts if part.batch), strict=True)
-        _update(
-            job,
-            formulas.Moments(*(np.concatenate(plane).reshape(-1, layout.groups) for plane in planes)),
-            running,
-        )
+        _update(job, formulas.Moments(*(np.concatenate(plane).reshape(-1, layout.groups) for plane in planes)), running)
 
     @np.errstate(all="ignore")
     def backward(dy: np.ndarray) -> Gradients:

@@ -2,6 +2,7 @@
 
 from normkit.torch import functional
 from normkit.torch._convert.api import convert, explain, revert
+from normkit.torch._fold import fold
 from normkit.torch._freeze import freeze, unfreeze
 from normkit.torch._layers import (
     BatchNorm1d,
@@ -16,7 +17,6 @@ from normkit.torch._layers import (
     SyncBatchNorm,
 )
 from normkit.torch._masked import masked
-from normkit.torch._fold import fold
 from normkit.torch._recalibrate import recalibrate
 
 __all__ = [

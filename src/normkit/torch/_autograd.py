@@ -50,19 +50,14 @@ def _running_as_used(job: Job, statistics: Tensor, group: Any) -> Running:
 
 
 def _differentiable_backward(
-    passes: Passes,
-    saved: tuple[Any, ...],
-    any_bias: Tensor | None,
-    group: Any,
-    dy: Tensor,
-    needed: tuple[bool, ...],
+    passes: Passes, saved: tuple[Any, ...], any_bias: Tensor | None, group: Any, dy: Tensor, needed: tuple[bool, ...]
 ) -> list[Tensor | None]:
     x, weight, bias, residual, mask, statistics, _ = saved
     job, norm, keep_graph = passes.job, passes.norm, torch.is_grad_enabled()
     if job.keeps_bits:
         # Only the kernels know where each bit lies. For dy = 1 they give the activation's slope.
         with torch.no_grad():
-            slopes = passes.backward(torch.ones_like(x), saved, False, False, group)[3]
+            slopes: Any = passes.backward(torch.ones_like(x), saved, False, False, group)[3]
         dy, norm = dy * slopes, norm._replace(activation=None)
     mask = None if mask is None else mask.permute(_layout.inverse(passes.order))
     with torch.enable_grad():
@@ -71,12 +66,11 @@ def _differentiable_backward(
         if job.residual and residual is None:
             residual = torch.zeros_like(x, requires_grad=True)
         # Aliases, so that one tensor given twice still gets two separate gradients.
-        x, weight, bias, residual = (None if t is None else t.view_as(t) for t in (x, weight, bias, residual))
+        x = x.view_as(x)
+        weight, bias, residual = (None if t is None else t.view_as(t) for t in (weight, bias, residual))
         operands = Operands(x, weight, bias, residual, mask)
         z, _ = _portable.affine(job, passes.order, operands, _running_as_used(job, statistics, group))
         y = _portable.finish(norm, z, residual, mask).to(x.dtype)
-    wanted = [
-        tensor for tensor, need in zip(operands[:4], needed, strict=False) if need and tensor is not None
-    ]
+    wanted = [tensor for tensor, need in zip(operands[:4], needed, strict=False) if need and tensor is not None]
     gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=keep_graph))
     return [next(gradients) if need else None for need in needed[:4]]

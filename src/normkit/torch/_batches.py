@@ -22,10 +22,7 @@ def feed(model: nn.Module, batch: Any) -> Any:
         batch = batch[0]
     if isinstance(batch, Mapping):
         return model(
-            **{
-                name: value.to(device) if isinstance(value, Tensor) else value
-                for name, value in batch.items()
-            }
+            **{name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
         )
     if not isinstance(batch, Tensor):
         raise TypeError(

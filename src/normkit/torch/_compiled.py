@@ -50,9 +50,7 @@ def _flatten(norm: Norm) -> tuple[Any, ...]:
     return norm.kind, float(norm.eps), norm.activation, float(norm.negative_slope), integers
 
 
-def _unflatten(
-    kind: Any, eps: float, activation: str | None, slope: float, integers: list[int]
-) -> tuple[Norm, int]:
+def _unflatten(kind: Any, eps: float, activation: str | None, slope: float, integers: list[int]) -> tuple[Norm, int]:
     threads, groups, ghost_size, unbiased, renorm, allow_single, *shape = integers
     options = (bool(unbiased), ghost_size or None, bool(renorm), bool(allow_single))
     return Norm(kind, eps, activation, slope, False, groups, tuple(shape), *options), threads
@@ -99,9 +97,7 @@ def _forward_shapes(x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any,
     return [torch.empty_like(x), statistics, bits, *(torch.empty_like(t) for t in rest[:3] if t is not None)]
 
 
-def _backward(
-    dy: Tensor, x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any, *rest: Any
-) -> list[Tensor]:
+def _backward(dy: Tensor, x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any, *rest: Any) -> list[Tensor]:
     statistics, bits, added, tracked = rest[:4]
     norm, threads = _unflatten(*rest[4:])
     stand_in = x.new_empty(x.shape[1], dtype=real_dtype(x.dtype)) if tracked else None
@@ -110,11 +106,7 @@ def _backward(
     x, weight, bias, _, mask = passes.arrange(operands)
     saved = (x, weight, bias, residual, mask, statistics, bits if passes.job.keeps_bits else None)
     *gradients, dresidual = passes.backward(dy, saved, weight is not None, bias is not None, None)
-    return [
-        tensor
-        for tensor in (*gradients, dresidual if passes.job.writes_dresidual else None)
-        if tensor is not None
-    ]
+    return [tensor for tensor in (*gradients, dresidual if passes.job.writes_dresidual else None) if tensor is not None]
 
 
 def _backward_shapes(
@@ -148,12 +140,7 @@ torch.library.register_autograd("normkit::forward", _differentiate, setup_contex
 
 def _operators_serve(norm: Norm, operands: Operands, running: Running) -> bool:
     x = operands.x
-    if (
-        torch.compiler.is_exporting()
-        or _private.transforms_active()
-        or running.group is not None
-        or norm.fixed
-    ):
+    if torch.compiler.is_exporting() or _private.transforms_active() or running.group is not None or norm.fixed:
         return False
     if type(x) not in (Tensor, torch.nn.Parameter) or not _kernels_exist(x.device, x.dtype):
         return False

@@ -36,15 +36,11 @@ class CpuLauncher:
     def __init__(self, job: Job, threads: int) -> None:
         self.plan = Plan(job, threads)
         self.bit_bytes = self.plan.bit_bytes
-        large = (
-            _MADV_HUGEPAGE is not None and job.layout.size * getattr(torch, job.dtype).itemsize >= _HUGE_PAGE
-        )
+        large = _MADV_HUGEPAGE is not None and job.layout.size * getattr(torch, job.dtype).itemsize >= _HUGE_PAGE
         self.empty = _private.empty_on_cpu
         self.empty_large = _empty_on_huge_pages if large else self.empty
 
-    def forward(
-        self, tensors: tuple[Any, ...], updates: bool, momentum: Any, renorm: Any, exchange: Any
-    ) -> None:
+    def forward(self, tensors: tuple[Any, ...], updates: bool, momentum: Any, renorm: Any, exchange: Any) -> None:
         x, y, residual, mask, bits, weight, bias, statistics, mean, variance, counter = tensors
         addresses = (
             x.data_ptr() or _freed(),

@@ -23,18 +23,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _PRODUCERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear, *_TRANSPOSED)
-_METADATA = {
-    "shape",
-    "ndim",
-    "dtype",
-    "device",
-    "size",
-    "dim",
-    "numel",
-    "stride",
-    "is_contiguous",
-    "is_nested",
-}
+_METADATA = {"shape", "ndim", "dtype", "device", "size", "dim", "numel", "stride", "is_contiguous", "is_nested"}
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3}
 
 
@@ -42,13 +31,7 @@ class Folded(nn.Module):
     """What is left of a layer that its model calls with an activation, a residual or a mask."""
 
     def forward(
-        self,
-        x: Tensor,
-        *,
-        activation: Any = None,
-        negative_slope: float = 0.01,
-        residual: Any = None,
-        mask: Any = None,
+        self, x: Tensor, *, activation: Any = None, negative_slope: float = 0.01, residual: Any = None, mask: Any = None
     ) -> Tensor:
         norm = Norm("batch", 0.0, activation, negative_slope)
         return _portable.finish(norm, x, residual, _portable.with_channel_axis(mask, x))
@@ -58,9 +41,7 @@ def _run(model: nn.Module, example: Any) -> list[Tensor]:
     example = copy.deepcopy(example) if all(t.is_leaf for t in tensors_in(example)) else example
     arguments, keywords = ((), example) if isinstance(example, Mapping) else (example, {})
     with torch.random.fork_rng(devices=[]):
-        return list(
-            tensors_in(model(*arguments if isinstance(arguments, tuple) else (arguments,), **keywords))
-        )
+        return list(tensors_in(model(*arguments if isinstance(arguments, tuple) else (arguments,), **keywords)))
 
 
 def _is_foldable(module: Any) -> bool:
@@ -104,9 +85,7 @@ def _close(actual: Tensor, expected: Tensor) -> bool:
     if not expected.is_floating_point():
         return True  # a label or an index can flip on rounding alone
     tolerance = _TOLERANCES.get(actual.dtype, 0.1)
-    tolerance = (
-        max(tolerance, 1e-2) if actual.is_cuda and actual.dtype == torch.float32 else tolerance
-    )  # TF32
+    tolerance = max(tolerance, 1e-2) if actual.is_cuda and actual.dtype == torch.float32 else tolerance  # TF32
     actual, expected = actual.cpu().double(), expected.cpu().double()
     finite = expected.isfinite()
     return bool((actual[finite] - expected[finite]).norm() <= tolerance * expected[finite].norm())
@@ -119,9 +98,7 @@ class _Watcher(TorchFunctionMode):
         self.producers = [module for module in model.modules() if _is_producer(module)]
         self.norms = [module for module in model.modules() if _is_foldable(module)]
         self.inside: list[nn.Module] = []
-        self.owners = {
-            id(t): m for m in self.producers + self.norms for t in (*m.parameters(False), *m.buffers(False))
-        }
+        self.owners = {id(t): m for m in self.producers + self.norms for t in (*m.parameters(False), *m.buffers(False))}
         self.outputs: dict[int, tuple[weakref.ref[Tensor], nn.Module, Any]] = {}
         self.every_output: list[tuple[weakref.ref[Tensor], nn.Module]] = []
         self.calls: Counter[nn.Module] = Counter()
@@ -136,17 +113,13 @@ class _Watcher(TorchFunctionMode):
         return (producer, inputs) if reference is not None and reference() is tensor else (None, None)
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        name = getattr(getattr(function, "__self__", None), "__name__", None) or getattr(
-            function, "__name__", ""
-        )
+        name = getattr(getattr(function, "__self__", None), "__name__", None) or getattr(function, "__name__", "")
         current = self.inside[-1] if self.inside else None
         for tensor in tensors_in((arguments, keywords)) if name not in _METADATA else ():
             if self.owners.get(id(tensor), current) is not current:
                 self.spoiled.add(self.owners[id(tensor)])
             producer = self.origin(tensor)[0]
-            if producer is not None and not (
-                current is not None and self.sources[current][-1:] == [producer]
-            ):
+            if producer is not None and not (current is not None and self.sources[current][-1:] == [producer]):
                 self.spoiled.add(producer)
         return function(*arguments, **keywords or {})
 
@@ -242,9 +215,7 @@ def fold(model: Model, example_input: Any) -> Model:
             if module in remainders:
                 parent, _, attribute = name.rpartition(".")
                 setattr(folded.get_submodule(parent), attribute, remainders[module])
-        if fused and any(
-            isinstance(module, Layer) or frozen.is_frozen_class(module) for module in folded.modules()
-        ):
+        if fused and any(isinstance(module, Layer) or frozen.is_frozen_class(module) for module in folded.modules()):
             convert(folded)
         actual = _run(folded, example_input)
     if len(actual) != len(expected) or not all(map(_close, actual, expected)):

@@ -45,17 +45,11 @@ def freeze(module: Model, affine: bool = True) -> Model:
     Gamma and beta are fixed too, unless `affine=False`.
     """
     check_module(module)
-    layers: dict[str, Any] = {
-        n: m for n, m in module.named_modules() if isinstance(m, _private.BatchNormBase)
-    }
+    layers: dict[str, Any] = {n: m for n, m in module.named_modules() if isinstance(m, _private.BatchNormBase)}
     for name, layer in layers.items():
         if layer.running_mean is None or nn.parameter.is_lazy(layer.running_mean):
-            cause = (
-                "keeps no running statistics" if layer.running_mean is None else "has not seen a batch yet"
-            )
-            raise ValueError(
-                f"cannot freeze layer {name!r}, which {cause}; freeze the other submodules one by one"
-            )
+            cause = "keeps no running statistics" if layer.running_mean is None else "has not seen a batch yet"
+            raise ValueError(f"cannot freeze layer {name!r}, which {cause}; freeze the other submodules one by one")
     for layer in layers.values():
         if not is_frozen(layer):
             layer.__dict__["train"] = Frozen(layer)
@@ -63,9 +57,7 @@ def freeze(module: Model, affine: bool = True) -> Model:
         _restore_parameters(layer)
         for name, parameter in layer.named_parameters() if affine else ():
             # An activation inside the layer may have parameters of its own.
-            if parameter.requires_grad and (
-                name in ("weight", "bias") or name.startswith("parametrizations.")
-            ):
+            if parameter.requires_grad and (name in ("weight", "bias") or name.startswith("parametrizations.")):
                 layer.train.trainable.append(name)
                 parameter.requires_grad_(False)
                 parameter.grad = None  # or an optimizer would go on applying it

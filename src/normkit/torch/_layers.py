@@ -19,18 +19,15 @@ from normkit.torch._portable import finish, memory_format
 BATCH_OPTIONS = {"unbiased_running_var": True, "ghost_size": None, "renorm": None, "allow_single": False}
 
 if TYPE_CHECKING:
-    _AnyModule, _AnyNormBase = nn.Module, nn.modules.batchnorm._BatchNorm
+    from torch.nn import Module as _AnyModule
+    from torch.nn.modules.batchnorm import _BatchNorm as _AnyNormBase
 else:
     _AnyModule = _AnyNormBase = object
 
 
 def with_stock_strides(x: Tensor) -> Tensor:
     """PyTorch's layers keep channels last, and make every other order contiguous."""
-    return (
-        x
-        if x.is_nested or x.is_contiguous() or memory_format(x) != torch.contiguous_format
-        else x.contiguous()
-    )
+    return x if x.is_nested or x.is_contiguous() or memory_format(x) != torch.contiguous_format else x.contiguous()
 
 
 class Layer(_AnyModule):
@@ -106,9 +103,7 @@ class Layer(_AnyModule):
         z = self._compute(norm._replace(activation=None), Operands(x, weight, bias, None, supplied), running)
         return finish(norm, z, residual, None)
 
-    def _first_run(
-        self, norm: Norm, x: Tensor, mask: Any, running: Running
-    ) -> tuple[Tensor | None, Running | None]:
+    def _first_run(self, norm: Norm, x: Tensor, mask: Any, running: Running) -> tuple[Tensor | None, Running | None]:
         """What a checkpoint's repeat must see again: the supplied mask, and running statistics that are read."""
         supplied = self._mask_for(x) if mask is None and self._mask_for is not None else None
         reads = norm.renorm or norm.allow_single or norm.sync or mask is not None or supplied is not None
@@ -120,9 +115,7 @@ class Layer(_AnyModule):
         return normalize(norm, operands, running)
 
     def __prepare_scriptable__(self) -> Self:
-        raise RuntimeError(
-            "TorchScript cannot compile normkit's layers; call normkit.torch.revert(model) first"
-        )
+        raise RuntimeError("TorchScript cannot compile normkit's layers; call normkit.torch.revert(model) first")
 
 
 class Tracking(Layer, _AnyNormBase):
@@ -144,9 +137,7 @@ class Tracking(Layer, _AnyNormBase):
 
         def convert(tensor: Tensor) -> Tensor:
             converted = fn(tensor)
-            if converted.dtype.itemsize < 4 <= tensor.dtype.itemsize and any(
-                tensor is values for values in kept
-            ):
+            if converted.dtype.itemsize < 4 <= tensor.dtype.itemsize and any(tensor is values for values in kept):
                 return tensor.to(converted.device, torch.float32)
             return converted
 
@@ -195,9 +186,7 @@ class BatchNorm(Tracking):
 
     def extra_repr(self) -> str:
         changed = [
-            f", {name}={getattr(self, name)}"
-            for name, usual in BATCH_OPTIONS.items()
-            if getattr(self, name) != usual
+            f", {name}={getattr(self, name)}" for name, usual in BATCH_OPTIONS.items() if getattr(self, name) != usual
         ]
         return super().extra_repr() + "".join(changed)
 
@@ -215,22 +204,10 @@ class BatchNorm(Tracking):
         if not self.training and mean is not None:
             norm, running = Norm("batch", self.eps, activation, slope, True), Running(mean, variance)
         else:
-            group, renorm, ghost_size = (
-                self._group() if self._synchronized else None,
-                self.renorm,
-                self.ghost_size,
-            )
+            group, renorm, ghost_size = (self._group() if self._synchronized else None, self.renorm, self.ghost_size)
             options = (self.unbiased_running_var, ghost_size, renorm is not None, self.allow_single)
             norm = Norm(
-                "batch",
-                self.eps,
-                activation,
-                slope,
-                False,
-                1,
-                (),
-                *options,
-                group is not None and not ghost_size,
+                "batch", self.eps, activation, slope, False, 1, (), *options, group is not None and not ghost_size
             )
             if mean is None or not self.track_running_stats:
                 running = Running(group=group if norm.sync else None)
@@ -271,10 +248,12 @@ class InstanceNorm(Tracking):
         self._check_input_dim(x)
         axis = x.dim() - _private.unbatched_rank(self)
         if x.shape[axis] != self.num_features:
-            problem = f"expected input's size at dim={axis} to match num_features ({self.num_features}), but got: {x.shape[axis]}."
             if self.affine:
-                raise ValueError(problem)
-            warnings.warn(f"input's size at dim={axis} does not match num_features: {problem}", stacklevel=2)
+                raise ValueError(
+                    f"expected input's size at dim={axis} to match num_features ({self.num_features}), "
+                    f"but got: {x.shape[axis]}."
+                )
+            warnings.warn(f"input's size at dim={axis} does not match num_features", stacklevel=2)
         mean, variance, _ = self._statistics()
         fixed = self.track_running_stats and not self.training
         # As in PyTorch, no batches are counted, and momentum=None means no update.
@@ -285,9 +264,7 @@ class InstanceNorm(Tracking):
         x, weight, bias, residual, mask = operands
         if x.dim() > _private.unbatched_rank(self):
             return normalize(norm, operands, running)
-        residual, mask = [
-            tensor.unsqueeze(0) if isinstance(tensor, Tensor) else tensor for tensor in (residual, mask)
-        ]
+        residual, mask = [tensor.unsqueeze(0) if isinstance(tensor, Tensor) else tensor for tensor in (residual, mask)]
         return normalize(norm, Operands(x.unsqueeze(0), weight, bias, residual, mask), running).squeeze(0)
 
 
@@ -331,7 +308,8 @@ class RMSNorm(Layer, nn.RMSNorm):
 
     def _affine(self) -> tuple[Any, Any]:
         parameters = _private.parameters(self)
-        return parameters["weight"] if "weight" in parameters else self.weight, None
+        weight = parameters.get("weight")
+        return self.weight if weight is None else weight, None
 
     def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
         eps = functional.default_rms_eps(x) if self.eps is None else self.eps
@@ -344,6 +322,5 @@ def _refuse_to_quantize(*arguments: Any) -> None:
 
 
 _private.refuse_quantization_fusers(
-    {nn.BatchNorm1d: BatchNorm1d, nn.BatchNorm2d: BatchNorm2d, nn.BatchNorm3d: BatchNorm3d},
-    _refuse_to_quantize,
+    {nn.BatchNorm1d: BatchNorm1d, nn.BatchNorm2d: BatchNorm2d, nn.BatchNorm3d: BatchNorm3d}, _refuse_to_quantize
 )

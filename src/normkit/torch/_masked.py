@@ -24,13 +24,8 @@ def masked(model: nn.Module, mask_for: Callable[[str, Tensor], Tensor | None]) -
     for name, module in model.named_modules():
         if isinstance(module, BatchNorm | InstanceNorm | GroupNorm):
             layers[name] = module
-        elif (
-            isinstance(module, _private.BatchNormBase | _private.InstanceNormBase)
-            or type(module) is nn.GroupNorm
-        ):
-            raise ValueError(
-                f"layer {name!r} cannot take a mask; call convert(model) first, and see explain(model)"
-            )
+        elif isinstance(module, _private.BatchNormBase | _private.InstanceNormBase) or type(module) is nn.GroupNorm:
+            raise ValueError(f"layer {name!r} cannot take a mask; call convert(model) first, and see explain(model)")
     before = {name: layer.__dict__.get("_mask_for") for name, layer in layers.items()}
     try:
         for name, layer in layers.items():

@@ -67,16 +67,12 @@ def check_call(norm: Norm, operands: Operands, running: Running) -> None:
     _check_state(norm, x, state)
     if residual is not None:
         if residual.shape != x.shape:
-            raise ValueError(
-                f"residual must have the input's shape {tuple(x.shape)}, got {tuple(residual.shape)}"
-            )
+            raise ValueError(f"residual must have the input's shape {tuple(x.shape)}, got {tuple(residual.shape)}")
         if residual.dtype != x.dtype and not (residual.dtype in DTYPE_NAMES and autocasting(x)):
             raise TypeError(f"residual must have the input's type {x.dtype}, got {residual.dtype}")
     if mask is not None:
         if mask.is_floating_point() or mask.is_complex():
-            raise TypeError(
-                f"mask must be boolean or integer 0/1, got {mask.dtype}; compare it first, as in mask > 0"
-            )
+            raise TypeError(f"mask must be boolean or integer 0/1, got {mask.dtype}; compare it first, as in mask > 0")
         _layout.check_mask_shape(norm, x.shape, mask.shape)
     if x.numel() > 0 and running.group is None:
         _layout.check_values_per_statistic(norm, x.shape, mask is not None)
@@ -124,9 +120,7 @@ def _check_state(norm: Norm, x: Tensor, state: dict[str, Tensor | None]) -> None
 def check_mask_values(mask: Tensor) -> None:
     """On a GPU, looking would make the host wait, so any value but 0 counts there."""
     if mask.dtype != torch.bool and mask.is_cpu and mask.numel() and not 0 <= mask.min() <= mask.max() <= 1:
-        raise ValueError(
-            f"an integer mask may hold only 0 and 1, got values from {mask.min()} to {mask.max()}"
-        )
+        raise ValueError(f"an integer mask may hold only 0 and 1, got values from {mask.min()} to {mask.max()}")
 
 
 def check_module(model: Any) -> None:

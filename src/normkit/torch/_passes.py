@@ -51,16 +51,13 @@ class _EmptyLauncher:
             *sizes_and_type[:2], dtype=sizes_and_type[2], device=device
         )
 
-    def forward(
-        self, tensors: tuple[Any, ...], updates: bool, momentum: Any, renorm: Any, exchange: Any
-    ) -> None:
+    def forward(self, tensors: tuple[Any, ...], updates: bool, momentum: Any, renorm: Any, exchange: Any) -> None:
         statistics = tensors[7].zero_()
         if exchange is not None:
             exchange()
         if updates:
-            _portable.update_running(
-                self.job, _moments(statistics, self.job), Running(*tensors[8:], True, momentum)
-            )  # type: ignore[call-arg]
+            running = Running(*tensors[8:])._replace(updates=True, momentum=momentum)
+            _portable.update_running(self.job, _moments(statistics, self.job), running)
 
     def backward(self, tensors: tuple[Any, ...], exchange: Any) -> None:
         for gradient in tensors[-2:]:
@@ -147,9 +144,7 @@ class Passes:
         x, weight, bias, residual, mask = operands
         if self.copies_parameters:
             weight, bias = (
-                None
-                if tensor is None
-                else tensor.permute(self.parameter_order).to(self.parameter_dtype).contiguous()
+                None if tensor is None else tensor.permute(self.parameter_order).to(self.parameter_dtype).contiguous()
                 for tensor in (weight, bias)
             )
         mask = _portable.with_channel_axis(mask, x)
@@ -195,9 +190,7 @@ class Passes:
         """The saved tensors as the kernels need them, and whether dy must be copied."""
         x, weight, bias, residual, mask, *rest = saved
         if x.shape != self.shape or x.device != self.device or not (self._fits(weight) and self._fits(bias)):
-            raise RuntimeError(
-                "the input or a parameter changed shape, type or device since the forward pass"
-            )
+            raise RuntimeError("the input or a parameter changed shape, type or device since the forward pass")
         if all(tensor is None or self.in_layout(tensor) for tensor in (dy, x, residual)):
             present = [place for place, tensor in enumerate(saved[:4]) if tensor is not None]
             # With the statistics, so that there are always several, and the getter gives a tuple.
@@ -208,13 +201,7 @@ class Passes:
         return (self.laid_out(x), weight, bias, residual, mask, *rest), not self.in_layout(dy)
 
     def backward(
-        self,
-        dy: Tensor,
-        saved: tuple[Any, ...],
-        wants_weight: bool,
-        wants_bias: bool,
-        group: Any,
-        ready: bool = False,
+        self, dy: Tensor, saved: tuple[Any, ...], wants_weight: bool, wants_bias: bool, group: Any, ready: bool = False
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         """The gradients of x, weight, bias and residual."""
         launcher, dense = self.launcher, dy

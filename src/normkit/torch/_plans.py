@@ -22,9 +22,7 @@ def _plan(norm: Norm, operands: Operands, running: Running, threads: int) -> Pas
         return None
     if operands.residual is not None and operands.residual.dtype != x.dtype:
         return None
-    if counter is not None and (
-        counter.dtype != torch.int64 or counter.numel() != 1 or counter.device != x.device
-    ):
+    if counter is not None and (counter.dtype != torch.int64 or counter.numel() != 1 or counter.device != x.device):
         return None
     dtypes = [DTYPE_NAMES[x.dtype]]
     if mean is not None and variance is not None:

@@ -3,6 +3,7 @@ derivatives, and devices without a kernel.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,9 +46,7 @@ def finish(norm: Norm, z: Tensor, residual: Tensor | None, mask: Tensor | None) 
     return ACTIVATIONS[norm.activation](z if mask is None else torch.where(mask, z, 0), norm.negative_slope)
 
 
-def affine(
-    job: Job, order: Sequence[int], operands: Operands, running: Running
-) -> tuple[Tensor, list[Moments]]:
+def affine(job: Job, order: Sequence[int], operands: Operands, running: Running) -> tuple[Tensor, list[Moments]]:
     """gamma * x_hat + beta, and the batch's moments. `order` is the order of axes in `job.layout`."""
     x, weight, bias, _, mask = operands
     layout, real = job.layout, real_dtype(x.dtype)
@@ -60,30 +59,23 @@ def affine(
         sums = formulas.local_sum(values)
         return _private.sum_over_ranks(sums, running.group) if job.sync else sums
 
-    pieces, moments = [], []
+    pieces: list[Tensor] = []
+    moments = []
     for part, (blocks, length) in formulas.even_parts(layout):
         chosen = None if counted is None else counted[part].reshape(blocks, length, 1, 1, layout.span)
         blocked = rows[part].reshape(blocks, length, *row)
-        mean, variance = [
-            _per_block(values, layout.groups, len(pieces), blocks, real) for values in running[:2]
-        ]
-        result = formulas.standardize(
-            torch, job, blocked, chosen, mean, variance, running.renorm, total, _constant
-        )
+        mean, variance = [_per_block(values, layout.groups, len(pieces), blocks, real) for values in running[:2]]
+        result = formulas.standardize(torch, job, blocked, chosen, mean, variance, running.renorm, total, _constant)
         pieces.append(result.x_hat.reshape(blocks * length, *row))
         if result.batch is not None:
-            moments.append(
-                Moments(*[plane.detach().reshape(blocks, layout.groups) for plane in result.batch])
-            )
+            moments.append(Moments(*[plane.detach().reshape(blocks, layout.groups) for plane in result.batch]))
     z = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
     z = z if weight is None else z * weight.reshape(*row[:2], 1).to(real)
     z = z if bias is None else z + bias.reshape(*row[:2], 1).to(real)
     return z.reshape(ordered.shape).permute(*_layout.inverse(order)), moments
 
 
-def _per_block(
-    values: Tensor | None, groups: int, part: int, blocks: int, dtype: torch.dtype
-) -> Tensor | None:
+def _per_block(values: Tensor | None, groups: int, part: int, blocks: int, dtype: torch.dtype) -> Tensor | None:
     """A copy of running statistics, given once or for each block, for one of the even parts."""
     if values is None:
         return None
@@ -108,13 +100,12 @@ def update_running(job: Job, blocks: Moments, running: Running) -> None:
                 "under vmap each sample would update the same running statistics; "
                 "call eval(), set track_running_stats=False, or batch the buffers too"
             )
-        _store(values, running)
+        _store(tuple(values), running)
 
 
-def _store(offer: Sequence[Tensor | None], running: Running) -> None:
+def _store(offer: Any, running: Running) -> None:
     mean, variance, counter = running[:3]
-    usable, *_ = offer
-    assert mean is not None and variance is not None and usable is not None
+    assert mean is not None and variance is not None
     weight: Tensor | float | None = running.momentum
     if weight is None:
         assert counter is not None
@@ -123,17 +114,15 @@ def _store(offer: Sequence[Tensor | None], running: Running) -> None:
     mean.detach().copy_(new_mean)
     variance.detach().copy_(new_variance)
     if counter is not None:
-        counter.add_(usable.any())
+        counter.add_(offer[0].any())
 
 
-def exchange_moments(local: Moments, group: object) -> Moments:
+def exchange_moments(local: Moments, group: Any) -> Moments:
     """The moments of all ranks joined, in one collective. `local` lists blocks on axis 0."""
     distributed = torch.distributed
-    ours = torch.stack(
-        formulas.pool(torch, local) if len(local.counts) > 1 else [plane[0] for plane in local]
-    )
-    everyone = ours.new_zeros(distributed.get_world_size(group), *ours.shape)  # type: ignore[arg-type]
-    everyone[distributed.get_rank(group)] = ours  # type: ignore[arg-type]
+    ours = torch.stack(formulas.pool(torch, local) if len(local.counts) > 1 else [plane[0] for plane in local])
+    everyone = ours.new_zeros(distributed.get_world_size(group), *ours.shape)
+    everyone[distributed.get_rank(group)] = ours
     distributed.all_reduce(everyone, group=group)
     return formulas.pool(torch, Moments(*everyone.unbind(1)))
 
@@ -175,9 +164,7 @@ def with_operator(norm: Norm, operands: Operands, running: Running) -> Tensor:
     source = x.to(real_dtype(x.dtype)) if widened else x
     if mean is not None or widened:
         real = real_dtype(x.dtype)
-        weight, bias, mean, variance = [
-            None if t is None else t.to(real) for t in (weight, bias, mean, variance)
-        ]
+        weight, bias, mean, variance = [None if t is None else t.to(real) for t in (weight, bias, mean, variance)]
     if mask is not None:
         source = torch.where(mask, source, 0)
     if norm.fixed:
@@ -197,14 +184,23 @@ def with_operator(norm: Norm, operands: Operands, running: Running) -> Tensor:
     return finish(norm, z.to(x.dtype), residual, mask)
 
 
-def _guarded_batch_norm(
-    norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None, running: Running
-) -> Tensor:
+def _guarded_batch_norm(norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None, running: Running) -> Tensor:
     if not running.updates:
         return F.batch_norm(x, None, None, weight, bias, True, 0.0, norm.eps)
-    mean, variance = [x.new_zeros(x.shape[1], dtype=real_dtype(x.dtype)) for _ in range(2)]
-    z = F.batch_norm(x, mean, variance, weight, bias, True, 1.0, norm.eps)
-    _store((torch.ones_like(mean, dtype=torch.bool), mean, variance), running)
+    mean, variance, counter = running[:3]
+    assert mean is not None and variance is not None
+    # The operator updates copies. A mean that is not finite spoils the variance too, so one test serves.
+    new_mean, new_variance = torch.stack((mean, variance)).to(real_dtype(x.dtype)).unbind()
+    momentum = 1.0 if running.momentum is None else running.momentum
+    z = F.batch_norm(x, new_mean, new_variance, weight, bias, True, momentum, norm.eps)
+    finite = new_variance <= torch.finfo(variance.dtype).max
+    if running.momentum is None:
+        _store((torch.ones_like(finite), new_mean, new_variance), running)
+        return z
+    mean.copy_(torch.where(finite, new_mean, mean))
+    variance.copy_(torch.where(finite, new_variance, variance))
+    if counter is not None:
+        counter.add_(1)
     return z
 
 
@@ -230,7 +226,5 @@ def normalize(norm: Norm, operands: Operands, running: Running) -> Tensor:
             x = x if parameter is None else x + parameter.sum().to(x.dtype)
         return x.clone() if residual is None else x + residual
     operands = Operands(x, weight, bias, residual, with_channel_axis(mask, x))
-    y = (with_operator if _operator_serves(norm, operands, running) else with_formulas)(
-        norm, operands, running
-    )
+    y = (with_operator if _operator_serves(norm, operands, running) else with_formulas)(norm, operands, running)
     return y if _private.transforms_active() else y.contiguous(memory_format=memory_format(x))

@@ -49,7 +49,7 @@ def matcher(*tensors: Tensor) -> Callable[..., bool]:
     The keys cover autocast, inference mode, tracing, `torch.func` and dispatch modes as well.
     It fails where one tensor is given twice.
     """
-    guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[arg-type]
+    guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return guards.check
 
 
@@ -106,7 +106,7 @@ _AUTOCAST_RULES = {
     (kind, device)
     for kind in ("batch", "instance", "group", "layer", "rms")
     for device in ("cpu", "cuda", "mps", "xpu")
-    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{kind}_norm", f"Autocast{device.upper()}")  # type: ignore[arg-type]
+    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{kind}_norm", f"Autocast{device.upper()}")
 }
 
 

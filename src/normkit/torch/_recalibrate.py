@@ -31,11 +31,7 @@ def channel_moments(x: Tensor, mask: Tensor | None) -> Moments:
     if count > 1:
         norm = Norm("batch", 1.0, unbiased=False)
         # With momentum 1 the update replaces these values, unless it is not finite.
-        normalize(
-            norm,
-            Operands(x, None, None, None, mask),
-            Running(mean.zero_(), variance.fill_(-1), None, True, 1.0),
-        )
+        normalize(norm, Operands(x, None, None, None, mask), Running(mean.zero_(), variance.fill_(-1), None, True, 1.0))
     elif count == 1:
         mean = (x if counted is None else torch.where(counted, x, 0)).movedim(1, 0).flatten(1).sum(1)
         variance = torch.zeros_like(variance)
@@ -127,9 +123,7 @@ class _Recalibration:
             forward(model, batch)
             seen += 1
         ours = (seen, self.later_layers, {self.names[layer]: found for layer, found in self.moments.items()})
-        counts, later_layers, by_rank = zip(
-            *(_from_all_ranks(ours) if self.all_ranks else [ours]), strict=True
-        )
+        counts, later_layers, by_rank = zip(*(_from_all_ranks(ours) if self.all_ranks else [ours]), strict=True)
         if not any(counts):
             raise ValueError("batches is empty; recalibrate needs at least one batch")
         chosen = list(dict.fromkeys(name for found in by_rank for name in found))
@@ -183,35 +177,25 @@ def recalibrate(
 
     check_module(model)
     if isinstance(batches, Tensor):
-        raise TypeError(
-            "batches must be an iterable of batches, got one tensor; pass [x] or x.split(batch_size)"
-        )
+        raise TypeError("batches must be an iterable of batches, got one tensor; pass [x] or x.split(batch_size)")
     if layerwise and isinstance(batches, Iterator):
-        raise TypeError(
-            "layerwise=True reads the batches once per layer; pass a list or a DataLoader, not an iterator"
-        )
+        raise TypeError("layerwise=True reads the batches once per layer; pass a list or a DataLoader, not an iterator")
     names: dict[Any, str] = {
         layer: name
         for name, layer in model.named_modules()
-        if isinstance(layer, _private.BatchNormBase)
-        and layer.running_mean is not None
-        and not is_frozen(layer)
+        if isinstance(layer, _private.BatchNormBase) and layer.running_mean is not None and not is_frozen(layer)
     }
     if lazy := [name for layer, name in names.items() if nn.parameter.is_lazy(layer.running_mean)]:
         raise ValueError(f"layer {lazy[0]!r} is not initialized yet; run one batch through the model first")
     together = all_ranks and distributed.is_available() and distributed.is_initialized()
     work = _Recalibration(names, layerwise, together)
     # The wrapper would broadcast rank 0's buffers, and wait for ranks that have no batch.
-    target = (
-        model.module if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
-    )
+    target = model.module if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
     with torch.no_grad():
         with evaluating(model), intercepted(names, work.stand_in):
             for turn in itertools.count(1):
                 title = f"recalibrate, layer {turn} of {len(names)}" if layerwise else "recalibrate"
-                with tqdm(
-                    batches, title, leave=False, disable=None if progress is None else not progress
-                ) as shown:
+                with tqdm(batches, title, leave=False, disable=None if progress is None else not progress) as shown:
                     if not work.run_pass(target, shown, forward or feed):
                         break
         work.commit()

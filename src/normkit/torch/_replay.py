@@ -39,9 +39,7 @@ class _History:
     def add(self, record: _Record[Any]) -> None:
         records = self.records
         while records and (
-            records[0].region() is None
-            if records[0].region
-            else records[0].used and len(records) > _KEPT_AFTER_USE
+            records[0].region() is None if records[0].region else records[0].used and len(records) > _KEPT_AFTER_USE
         ):
             records.popleft()
         records.append(record)

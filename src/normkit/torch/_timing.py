@@ -13,9 +13,15 @@ _SHORTEST_TURN = 0.004  # seconds; quicker calls are repeated within a turn
 
 
 def race(
-    rivals: Mapping[str, Callable[[], object]], device: torch.device, turns: Iterable[object]
+    rivals: Mapping[str, Callable[[], object]],
+    device: torch.device,
+    turns: Iterable[object],
+    repeats: int | None = None,
 ) -> dict[str, float]:
-    """The median seconds that each rival's call takes, after two calls to warm up."""
+    """The median seconds that each rival's call takes, after two calls to warm up.
+
+    Ranks that run collectives must agree on `repeats`, the calls in a turn.
+    """
 
     def seconds(call: Callable[[], object], repeats: int) -> float:
         start = time.perf_counter()
@@ -25,14 +31,11 @@ def race(
             torch.accelerator.synchronize(device)
         return (time.perf_counter() - start) / repeats
 
-    repeats = {
-        name: max(1, round(_SHORTEST_TURN / min(seconds(call, 1), seconds(call, 1))))
-        for name, call in rivals.items()
-    }
+    estimates = {name: min(seconds(call, 1), seconds(call, 1)) for name, call in rivals.items()}
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in turns:
         for name, call in rivals.items():
-            times[name].append(seconds(call, repeats[name]))
+            times[name].append(seconds(call, repeats or max(1, round(_SHORTEST_TURN / estimates[name]))))
     return {name: statistics.median(values) for name, values in times.items()}
 
 
@@ -42,14 +45,7 @@ def environment(device: torch.device) -> dict[str, object]:
         hardware = torch.cuda.get_device_name(device)
     else:
         info = Path("/proc/cpuinfo")
-        names = (
-            [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
-        )
+        names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
         hardware = names[0].partition(": ")[2] if names else platform.processor()
     versions = {name: metadata.version(name) for name in ("torch", "numba", "numpy")}
-    return {
-        "hardware": hardware,
-        "threads": torch.get_num_threads(),
-        "python": platform.python_version(),
-        **versions,
-    }
+    return {"hardware": hardware, "threads": torch.get_num_threads(), "python": platform.python_version(), **versions}

@@ -37,12 +37,7 @@ def _call(
     mask: Tensor | None = None,
 ) -> Tensor:
     if isinstance(input, torch.fx.Proxy):
-        fused = {
-            "activation": activation,
-            "negative_slope": negative_slope,
-            "residual": residual,
-            "mask": mask,
-        }
+        fused = {"activation": activation, "negative_slope": negative_slope, "residual": residual, "mask": mask}
         return input.tracer.create_proxy("call_function", _call, (norm, input, weight, bias, running), fused)
     if activation is not None:
         norm = Norm(norm.kind, norm.eps, activation, negative_slope, *norm[4:])
@@ -95,9 +90,7 @@ def instance_norm(
 ) -> Tensor:
     """Statistics per sample and channel."""
     running = _running(running_mean, running_var, use_input_stats, momentum)
-    return _call(
-        Norm("instance", eps, None, 0.01, not use_input_stats), input, weight, bias, running, **fused
-    )
+    return _call(Norm("instance", eps, None, 0.01, not use_input_stats), input, weight, bias, running, **fused)
 
 
 def group_norm(

@@ -206,9 +206,7 @@ def _find_gradient_sums(call, block, split, start, end, first_channel, end_chann
 def _gathered(call, plane, block, group, valid, top):
     """One plane's partial results for some groups, from all their splits and members."""
     part = top + tl.arange(0, MERGE_ROWS)[:, None]
-    addresses = _partials(
-        call, plane, block, part // call.members, group[None, :] * call.members + part % call.members
-    )
+    addresses = _partials(call, plane, block, part // call.members, group[None, :] * call.members + part % call.members)
     present = (part < call.splits * call.members) & valid[None, :]
     # Other programs wrote these, so the first-level cache may be stale.
     return tl.load(addresses, present, 0.0, cache_modifier=".cg").to(tl.float64)
@@ -233,9 +231,7 @@ def _merge(call, block, first_group, end_group, V: tl.constexpr):
             pivots, sums, squares = counts, counts, counts
             for top in range(0, call.splits * call.members, MERGE_ROWS):
                 more = _gathered(call, 0, block, group, valid, top)
-                means = _gathered(call, 1, block, group, valid, top) + _gathered(
-                    call, 2, block, group, valid, top
-                )
+                means = _gathered(call, 1, block, group, valid, top) + _gathered(call, 2, block, group, valid, top)
                 pivots = tl.where(counts == 0, means, pivots)
                 distance = tl.where(more > 0, means - pivots, 0)
                 counts += more
@@ -325,10 +321,7 @@ def write(call, V: tl.constexpr):
         # Backwards: what the first launch read last is still in the second-level cache.
         program = index(tl.num_programs(0), V) - 1 - program
         stretch: tl.constexpr = V.positions * TILES_A_WRITER
-        tiles, stretches = (
-            tl.cdiv(call.channels, V.channels),
-            tl.cdiv(_positions_in(call, call.blocks - 1), stretch),
-        )
+        tiles, stretches = (tl.cdiv(call.channels, V.channels), tl.cdiv(_positions_in(call, call.blocks - 1), stretch))
         block, start = program // tiles // stretches, program // tiles % stretches * stretch
         end = tl.minimum(start + stretch, _positions_in(call, block))
         _write(call, block, start, end, program % tiles * V.channels, call.channels, V)

@@ -108,9 +108,7 @@ def read_gradient(call, place, centre, scale, shift, V: tl.constexpr):
         closed = _unpack(tl.load(call.bits + place.byte_offsets, place.bytes_inside, 0), V)
         dz = through_gate(closed, dy, negative_slope, V)
     else:
-        dz = activation_gradient(
-            _before_activation(call, place, centred, scale, shift, V), dy, negative_slope, V
-        )
+        dz = activation_gradient(_before_activation(call, place, centred, scale, shift, V), dy, negative_slope, V)
     return tl.where(place.counted, dz, 0), centred
 
 

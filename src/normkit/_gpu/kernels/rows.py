@@ -122,10 +122,7 @@ def backward(call, V: tl.constexpr):
         z_scale, z_shift = with_affine(scale, shift, gamma, beta)
         dz, centred = read_gradient(call, place, centre, z_scale, z_shift, V)
         if V.whole_rows:
-            plain, products = (
-                tl.sum(dz * gamma, 1, keep_dims=True),
-                tl.sum(dz * gamma * centred, 1, keep_dims=True),
-            )
+            plain, products = (tl.sum(dz * gamma, 1, keep_dims=True), tl.sum(dz * gamma * centred, 1, keep_dims=True))
         else:
             plain = tl.load(call.partials + 2 * row, present, 0.0)
             products = tl.load(call.partials + 2 * row + 1, present, 0.0)

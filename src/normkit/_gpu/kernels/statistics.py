@@ -17,8 +17,7 @@ from normkit._gpu.kernels.call import (
 )
 
 MEAN, VARIANCE, COUNT, GAIN, OFFSET = (
-    tl.constexpr(plane)
-    for plane in (_layout.MEAN, _layout.VARIANCE, _layout.COUNT, _layout.GAIN, _layout.OFFSET)
+    tl.constexpr(plane) for plane in (_layout.MEAN, _layout.VARIANCE, _layout.COUNT, _layout.GAIN, _layout.OFFSET)
 )
 # The tile in which partial results are merged.
 MERGE_ROWS, MERGE_COLUMNS = tl.constexpr(16), tl.constexpr(64)
@@ -119,9 +118,7 @@ def join(count, mean, m2, counts, means, m2s):
     # Around one of the means, so that equal means give exactly that mean.
     largest = tl.max(tl.where(counts > 0, means, -float("inf")), 0)
     pivot = tl.where(count > 0, mean, tl.where(total > 0, largest, 0))
-    joined = pivot + tl.sum(tl.where(counts > 0, counts * (means - pivot[None, :]), 0), 0) / tl.maximum(
-        total, 1
-    )
+    joined = pivot + tl.sum(tl.where(counts > 0, counts * (means - pivot[None, :]), 0), 0) / tl.maximum(total, 1)
     spread = tl.where(counts > 0, m2s + counts * (means - joined[None, :]) * (means - joined[None, :]), 0)
     return total, joined, m2 + count * (mean - joined) * (mean - joined) + tl.sum(spread, 0)
 

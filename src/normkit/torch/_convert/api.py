@@ -18,9 +18,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def _check_options(model: nn.Module, sync: bool, options: dict[str, Any]) -> None:
     for name, value in options.items():
         if name not in BATCH_OPTIONS:
-            raise TypeError(
-                f"convert got the unknown option {name!r}; it takes sync, fuse, {', '.join(BATCH_OPTIONS)}"
-            )
+            raise TypeError(f"convert got the unknown option {name!r}; it takes sync, fuse, {', '.join(BATCH_OPTIONS)}")
         if name in _settings.ATTRIBUTE_CHECKS:
             _settings.ATTRIBUTE_CHECKS[name](value)
     for name, module in model.named_modules():
@@ -113,7 +111,5 @@ def explain(model: nn.Module) -> Explanation:
         else:
             note = min((outcome.reason for outcome in possible.outcomes[module]), default="")
             note = note or _why_unseen(model, name, module)
-        rows.append(
-            Row(name, type(module).__name__, " or ".join(dict.fromkeys(o.fused for o in fused)), note)
-        )
+        rows.append(Row(name, type(module).__name__, " or ".join(dict.fromkeys(o.fused for o in fused)), note))
     return rows

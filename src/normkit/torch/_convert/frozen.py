@@ -33,7 +33,7 @@ def _is_the_formula(forward: Any) -> bool:
     values = torch.rand(44, 5, generator=generator, dtype=torch.float64, device="cpu") + 0.1
     state, x = dict(zip(_STATE, values[:4], strict=True)), values[4:].reshape(2, 5, 5, 4)
     eps = 0.125 if "eps" in code.co_names else _FIXED_EPS
-    expected = nn.functional.batch_norm(x, *values[2:4], *values[:2], eps=eps)
+    expected = nn.functional.batch_norm(x, values[2], values[3], values[0], values[1], eps=eps)
     expected = expected.sin().cos() if "act" in code.co_names else expected
     before = values.clone()
     try:
@@ -42,11 +42,7 @@ def _is_the_formula(forward: Any) -> bool:
     except Exception:
         return False
     same_shape = isinstance(result, Tensor) and result.shape == x.shape
-    return (
-        same_shape
-        and torch.allclose(result, expected, rtol=1e-12, atol=1e-12)
-        and torch.equal(values, before)
-    )
+    return same_shape and torch.allclose(result, expected, rtol=1e-12, atol=1e-12) and torch.equal(values, before)
 
 
 def is_frozen_class(module: nn.Module) -> bool:

@@ -102,7 +102,8 @@ def _replicate(module: Any) -> nn.Module:
 
 def _reduce(module: Any, protocol: int) -> Any:
     """Copies and pickles leave the bound methods out, and install their own."""
-    make, arguments, state, *rest = type(module).__reduce_ex__(module, max(protocol, 2))
+    kind: Any = type(module)
+    make, arguments, state, *rest = kind.__reduce_ex__(module, max(protocol, 2))
     if not (is_installed(module) and isinstance(state, dict)):
         return make, arguments, state, *rest
     state = {name: value for name, value in state.items() if name not in _ATTRIBUTES}
@@ -110,9 +111,7 @@ def _reduce(module: Any, protocol: int) -> Any:
     return restore, (make, arguments, methods, module.forward.fuses), state, *rest
 
 
-def restore(
-    make: Any, arguments: tuple[Any, ...], methods: Iterable[tuple[type, str]], fuses: bool
-) -> nn.Module:
+def restore(make: Any, arguments: tuple[Any, ...], methods: Iterable[tuple[type, str]], fuses: bool) -> nn.Module:
     """Pickled models name this function."""
     module: nn.Module = make(*arguments)
     if obstacle(module) is None:

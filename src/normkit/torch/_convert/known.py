@@ -15,10 +15,8 @@ class Activation(NamedTuple):
     negative_slope: float = 0.01
 
 
-_FUNCTIONS = {
-    **dict.fromkeys(
-        (F.relu, F.relu_, torch.relu, torch.relu_, torch.Tensor.relu, torch.Tensor.relu_), "relu"
-    ),
+_FUNCTIONS: dict[Any, str] = {
+    **dict.fromkeys((F.relu, F.relu_, torch.relu, torch.relu_, torch.Tensor.relu, torch.Tensor.relu_), "relu"),
     **dict.fromkeys((F.leaky_relu, F.leaky_relu_), "leaky_relu"),
     F.relu6: "relu6",
     F.silu: "silu",
@@ -33,9 +31,7 @@ NORM_FUNCTIONS: dict[Any, Callable[..., torch.Tensor]] = {
 }
 
 
-def function_activation(
-    function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
-) -> Activation | None:
+def function_activation(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Activation | None:
     """`arguments` and `keywords` are those after the input."""
     name = _FUNCTIONS.get(function)
     if name is None or keywords.get("approximate", "none") != "none":
@@ -56,9 +52,7 @@ def _path(kind: type) -> str:
 
 _ACTIVATIONS: dict[str, Callable[[Any], Activation | None]] = {
     _path(nn.ReLU): _always("relu"),
-    _path(nn.ReLU6): lambda module: (
-        Activation("relu6") if (module.min_val, module.max_val) == (0, 6) else None
-    ),
+    _path(nn.ReLU6): lambda module: Activation("relu6") if (module.min_val, module.max_val) == (0, 6) else None,
     _path(nn.LeakyReLU): lambda module: function_activation(F.leaky_relu, (module.negative_slope,), {}),
     _path(nn.SiLU): _always("silu"),
     _path(nn.GELU): lambda module: Activation("gelu") if module.approximate == "none" else None,
@@ -81,11 +75,7 @@ _RATES = {
 
 # These only read their input, so they can run while a norm is held.
 READERS = frozenset(
-    [
-        getattr(nn, f"{name}{rank}d")
-        for name in ("Conv", "ConvTranspose", "MaxPool", "AvgPool")
-        for rank in (1, 2, 3)
-    ]
+    [getattr(nn, f"{name}{rank}d") for name in ("Conv", "ConvTranspose", "MaxPool", "AvgPool") for rank in (1, 2, 3)]
     + [nn.Linear, nn.Upsample, nn.ZeroPad2d]
 )
 

@@ -15,15 +15,7 @@ from collections.abc import Iterable
 from typing import Any
 
 SCOPE = "_normkit_scope"
-NESTED = (
-    ast.FunctionDef,
-    ast.Lambda,
-    ast.ClassDef,
-    ast.ListComp,
-    ast.SetComp,
-    ast.DictComp,
-    ast.GeneratorExp,
-)
+NESTED = (ast.FunctionDef, ast.Lambda, ast.ClassDef, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _UNSUPPORTED = (ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal, ast.NamedExpr, ast.Match)
 _FRAME_READERS = {"locals", "vars", "eval", "exec", "currentframe", "_getframe"}
 _UPDATED_BY_NORMS = {"running_mean", "running_var", "num_batches_tracked"}
@@ -32,9 +24,7 @@ ITERATING_METHODS = {"children", "named_children", "values", "items"}
 
 
 def _scope(method: str, *arguments: ast.expr, keywords: Iterable[ast.keyword] = ()) -> ast.Call:
-    return ast.Call(
-        ast.Attribute(ast.Name(SCOPE, ast.Load()), method, ast.Load()), list(arguments), list(keywords)
-    )
+    return ast.Call(ast.Attribute(ast.Name(SCOPE, ast.Load()), method, ast.Load()), list(arguments), list(keywords))
 
 
 def _names(*nodes: ast.AST) -> list[str]:
@@ -115,9 +105,7 @@ class _Rewriter(ast.NodeTransformer):
                 is_lookup(function) and not is_lookup(node) and not isinstance(first, ast.Starred)
             ):
                 named = [ast.keyword(keyword.arg, self.real(keyword.value)) for keyword in keywords]
-                step = _scope(
-                    "call", self.visit(function), self.held(first), *map(self.real, rest), keywords=named
-                )
+                step = _scope("call", self.visit(function), self.held(first), *map(self.real, rest), keywords=named)
             case _:
                 return None
         return ast.copy_location(step, node)
@@ -132,9 +120,7 @@ class _Rewriter(ast.NodeTransformer):
     def real(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Starred):
             return ast.Starred(self.real(node.value), ast.Load())
-        return (
-            self.visit(node) if is_lookup(node) else ast.BoolOp(ast.Or(), [_scope("flush"), self.visit(node)])
-        )
+        return self.visit(node) if is_lookup(node) else ast.BoolOp(ast.Or(), [_scope("flush"), self.visit(node)])
 
     def visit(self, node: Any) -> Any:
         match node:
@@ -143,9 +129,7 @@ class _Rewriter(ast.NodeTransformer):
             case ast.Name(name, ast.Load()) if name in self.variables:
                 return ast.copy_location(_scope("value", node), node)
             case ast.AugAssign(ast.Name(name)) if name in self.variables:
-                settled = ast.Assign(
-                    [ast.Name(name, ast.Store())], _scope("value", ast.Name(name, ast.Load()))
-                )
+                settled = ast.Assign([ast.Name(name, ast.Store())], _scope("value", ast.Name(name, ast.Load())))
                 return [ast.copy_location(settled, node), self.generic_visit(node)]
         if isinstance(node, NESTED):
             return node
@@ -175,9 +159,7 @@ class _Rewriter(ast.NodeTransformer):
                 left = self.held(ast.copy_location(ast.Name(name, ast.Load()), target))
                 return [ast.Assign([target], _scope("add", left, self.held(value), ast.Constant(True)))]
             case ast.Return(value) if value is not None:
-                return [
-                    ast.Return(_scope("settle", self.held(value)) if self.in_context else self.held(value))
-                ]
+                return [ast.Return(_scope("settle", self.held(value)) if self.in_context else self.held(value))]
             case ast.If(test, body, orelse):
                 return [ast.If(self.real(test), self.block(body, live), self.block(orelse, live))]
             case ast.For(target, items, body, []) if all(

@@ -54,9 +54,7 @@ class Scope:
         if activation is None:
             held.result = held.run(x, residual=residual)
         else:
-            held.result = held.run(
-                x, residual=residual, activation=activation[0], negative_slope=activation[1]
-            )
+            held.result = held.run(x, residual=residual, activation=activation[0], negative_slope=activation[1])
         return held.result
 
     def flush(self) -> None:
@@ -114,11 +112,7 @@ class Scope:
                     return self.call_module(function, x, is_open)
         elif isinstance(function, MethodType):
             owner = function.__self__
-            if (
-                function.__func__ is Layer.forward
-                and isinstance(owner, nn.Module)
-                and not (arguments or keywords)
-            ):
+            if function.__func__ is Layer.forward and isinstance(owner, nn.Module) and not (arguments or keywords):
                 return self.hold(owner, function, x)
             twin = self.method_twin(owner, function.__func__)
             if twin is not None:
@@ -127,9 +121,7 @@ class Scope:
             activation = known.function_activation(function, arguments, keywords) if is_open else None
             if activation is not None:
                 return self.compute(x, activation)
-            if function in known.NORM_FUNCTIONS and isinstance(
-                self.owner, nn.LayerNorm | nn.GroupNorm | nn.RMSNorm
-            ):
+            if function in known.NORM_FUNCTIONS and isinstance(self.owner, nn.LayerNorm | nn.GroupNorm | nn.RMSNorm):
                 return self.hold(self.owner, _bound(known.NORM_FUNCTIONS[function], arguments, keywords), x)
         return self.opaque(function, self.settle(x), *arguments, **keywords)
 
@@ -155,18 +147,14 @@ class Scope:
     def twins_of(self, module: Any) -> dict[Any, Any] | None:
         twins = getattr(module.__dict__.get("forward"), TWINS, None)
         return (
-            twins
-            if twins is not None and module.forward.__self__ is module and type(module).forward in twins
-            else None
+            twins if twins is not None and module.forward.__self__ is module and type(module).forward in twins else None
         )
 
     def method_twin(self, owner: Any, function: Any) -> Any:
         twins = self.twins_of(owner) if isinstance(owner, nn.Module) else None
         return None if twins is None else twins.get(function)
 
-    def enter(
-        self, module: Any, twin: Any, x: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> Any:
+    def enter(self, module: Any, twin: Any, x: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         outer, self.owner = self.owner, module
         result = twin(module, self, x, *arguments, **keywords)
         self.owner = outer

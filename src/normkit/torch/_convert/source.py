@@ -13,7 +13,7 @@ from normkit.torch._convert.rewrite import obstacle, rewrite
 
 
 class Rewritten(NamedTuple):
-    function: FunctionType  # (self, scope, *arguments)
+    function: Any  # (self, scope, *arguments)
     tree: ast.FunctionDef
     takes_held: bool  # False where the first argument goes into *args
 
@@ -24,9 +24,7 @@ def _compile(tree: ast.FunctionDef, like: CodeType) -> CodeType:
     module.body[0].body = [tree]
     code = compile(module, like.co_filename, "exec", flags=like.co_flags & _FUTURE_FLAGS, dont_inherit=True)
     for name in ("outer", tree.name):
-        code = next(
-            inner for inner in code.co_consts if isinstance(inner, CodeType) and inner.co_name == name
-        )
+        code = next(inner for inner in code.co_consts if isinstance(inner, CodeType) and inner.co_name == name)
     return code
 
 

@@ -6,6 +6,7 @@ chooses where to install and what `explain` says: every real call decides again 
 
 import ast
 import inspect
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from types import ModuleType
@@ -31,7 +32,7 @@ class _Unknown:
 
 
 UNKNOWN = _Unknown()
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential, list, tuple, dict, range, enumerate, zip)
+_CONTAINERS = (nn.ModuleList, nn.Sequential, list, tuple, range, enumerate, zip)
 
 
 class Outcome(NamedTuple):
@@ -46,17 +47,11 @@ class _Return(Exception):
 class _Frame:
     """One call of a rewritten function. Tests that depend on data or on the mode come out as `guess`."""
 
-    def __init__(
-        self, scope: "_DryScope", twin: Rewritten, module: nn.Module, arguments: tuple[Any, ...]
-    ) -> None:
-        self.scope, self.module, self.function = scope, module, twin.function
+    def __init__(self, scope: "_DryScope", twin: Rewritten, module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        self.scope, self.module, self.globals = scope, module, twin.function.__globals__
         parameters = [argument.arg for argument in twin.tree.args.posonlyargs + twin.tree.args.args]
-        self.names = (
-            dict(inspect.getclosurevars(twin.function).nonlocals) if twin.function.__closure__ else {}
-        )
-        self.names |= dict.fromkeys(
-            twin.function.__code__.co_varnames + twin.function.__code__.co_cellvars, UNKNOWN
-        )
+        self.names = dict(inspect.getclosurevars(twin.function).nonlocals) if twin.function.__closure__ else {}
+        self.names |= dict.fromkeys(twin.function.__code__.co_varnames + twin.function.__code__.co_cellvars, UNKNOWN)
         self.names |= dict(zip(parameters, (module, scope, *arguments), strict=False))
 
     def run(self, statements: list[ast.stmt]) -> None:
@@ -70,16 +65,13 @@ class _Frame:
                     self.run(body if self.holds(test) else orelse)
                 case ast.For(target, items, body):
                     values = self.evaluate(items)
-                    for value in list(values)[:_MOST_TURNS] if self.is_container(values) else [UNKNOWN]:
-                        self.bind(target, value)
+                    for item in itertools.islice(values, _MOST_TURNS) if isinstance(values, _CONTAINERS) else [UNKNOWN]:
+                        self.bind(target, item)
                         self.run(body)
                 case ast.With(body=body) | ast.Try(body=body) | ast.While(body=body):
                     self.run(body)
                 case _:
                     self.evaluate(statement)
-
-    def is_container(self, value: Any) -> bool:
-        return isinstance(value, _CONTAINERS) and not isinstance(value, nn.ModuleDict | dict)
 
     def bind(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
@@ -98,9 +90,7 @@ class _Frame:
             case ast.Constant(value):
                 return value
             case ast.Name(name):
-                return self.names.get(
-                    name, self.function.__globals__.get(name, ITERATING_FUNCTIONS.get(name, UNKNOWN))
-                )
+                return self.names.get(name, self.globals.get(name, ITERATING_FUNCTIONS.get(name, UNKNOWN)))
             case ast.Attribute(owner, name):
                 return _attribute(self.evaluate(owner), name)
             case ast.Call(ast.Attribute(ast.Name(name), method), arguments, keywords) if name == SCOPE:
@@ -118,9 +108,7 @@ class _Frame:
                     if isinstance(value, nn.Module | dict) and hasattr(value, name)
                     else UNKNOWN
                 )
-            case ast.BoolOp(ast.Or(), [ast.Call() as flush, value]) if (
-                ast.unparse(flush) == f"{SCOPE}.flush()"
-            ):
+            case ast.BoolOp(ast.Or(), [ast.Call() as flush, value]) if ast.unparse(flush) == f"{SCOPE}.flush()":
                 return self.evaluate(flush) or self.evaluate(value)
             case ast.IfExp(test, body, orelse):
                 return self.evaluate(body if self.holds(test) else orelse)
@@ -143,14 +131,12 @@ def _attribute(owner: Any, name: str, default: Any = UNKNOWN) -> Any:
     """Properties run code, and the mode will change, so neither is read."""
     if name == "training" or not isinstance(owner, nn.Module | ModuleType | super):
         return UNKNOWN
-    return (
-        UNKNOWN if isinstance(getattr(type(owner), name, None), property) else getattr(owner, name, default)
-    )
+    return UNKNOWN if isinstance(getattr(type(owner), name, None), property) else getattr(owner, name, default)
 
 
 def _item(container: Any, index: Any) -> Any:
     if isinstance(container, nn.ModuleDict | dict):
-        return container[index] if isinstance(index, str) and index in container else UNKNOWN  # noqa: SIM401
+        return container[index] if isinstance(index, str) and index in container else UNKNOWN
     is_sequence = isinstance(container, nn.ModuleList | nn.Sequential | list | tuple)
     return (
         container[index]
@@ -210,9 +196,7 @@ class _DryScope(Scope):
     def call(self, function: Any, x: Any, /, *arguments: Any, **keywords: Any) -> Any:
         self.note_frame()
         name = (
-            type(function).__name__
-            if isinstance(function, nn.Module)
-            else getattr(function, "__name__", "other code")
+            type(function).__name__ if isinstance(function, nn.Module) else getattr(function, "__name__", "other code")
         )
         hooked = isinstance(function, nn.Module) and not _private.is_plain_call(function)
         self.doing = f"{name} follows" + (", and has hooks" if hooked else "")
@@ -235,16 +219,10 @@ class _DryScope(Scope):
         return {type(module).forward: type(module).forward}
 
     def method_twin(self, owner: Any, function: Any) -> Any:
-        usable = (
-            isinstance(owner, nn.Module)
-            and self.twins_of(owner)
-            and not function.__module__.startswith("torch.")
-        )
+        usable = isinstance(owner, nn.Module) and self.twins_of(owner) and not function.__module__.startswith("torch.")
         return function if usable and not isinstance(rewritten(function), str) else None
 
-    def enter(
-        self, module: Any, twin: Any, x: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> Any:
+    def enter(self, module: Any, twin: Any, x: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Here `twin` is the original function, or a handwritten twin."""
         self.survey.entered.add(module)
         self.stack.append((module, twin))
@@ -265,13 +243,9 @@ class _DryScope(Scope):
         return result
 
     def opaque(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        for name, iterate in ITERATING_FUNCTIONS.items():
-            fit = int if name == "range" else (nn.ModuleList, nn.Sequential, list, tuple)
-            if (
-                function is iterate
-                and not keywords
-                and all(isinstance(argument, fit) for argument in arguments)
-            ):
+        if any(function is iterate for iterate in ITERATING_FUNCTIONS.values()) and not keywords:
+            fit = int if function is range else (nn.ModuleList, nn.Sequential, list, tuple)
+            if all(isinstance(argument, fit) for argument in arguments):
                 return function(*arguments)
         return UNKNOWN
 
@@ -282,9 +256,7 @@ class Survey:
     def __init__(self, model: nn.Module, installed_only: bool, ignores_hooks: bool = False) -> None:
         self.installed_only, self.ignores_hooks = installed_only, ignores_hooks
         self.outcomes: dict[nn.Module, set[Outcome]] = defaultdict(set)
-        self.needed: dict[nn.Module, set[Any]] = defaultdict(
-            set
-        )  # the functions of each module that take part
+        self.needed: dict[nn.Module, set[Any]] = defaultdict(set)  # the functions of each module that take part
         self.entered: set[nn.Module] = set()
         self.has_norm: dict[nn.Module, bool] = {}
         for module in model.modules():

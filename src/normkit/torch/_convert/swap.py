@@ -30,8 +30,7 @@ def _stock_base(kind: type) -> type | None:
 
 def is_norm(module: nn.Module) -> bool:
     return (
-        isinstance(module, _private.BatchNormBase | _private.InstanceNormBase)
-        or _stock_base(type(module)) is not None
+        isinstance(module, _private.BatchNormBase | _private.InstanceNormBase) or _stock_base(type(module)) is not None
     )
 
 
@@ -93,7 +92,7 @@ def _blend(kind: type) -> type:
 
 
 def swap(module: Any, sync: Any, options: dict[str, Any]) -> None:
-    kind = type(module)
+    kind: Any = type(module)
     if not isinstance(module, Layer):
         module.__class__ = _OURS.get(kind) or _blend(kind)
         module._stock_strides = True

@@ -1,0 +1,182 @@
+"""The options, the NumPy layers, sync, and the cost of a call."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from report import DEVICE, run_sections, show
+from torch import Tensor, distributed, nn
+
+import normkit.numpy
+import normkit.torch as nk
+from normkit.torch._timing import race
+
+CPU = torch.device("cpu")
+
+
+def step(layer: nn.Module, x: Tensor, forward: Callable[[], Tensor]) -> Callable[[], Any]:
+    dy, inputs = torch.randn_like(x), [x, *layer.parameters()]
+    return lambda: torch.autograd.grad(forward(), inputs, dy)
+
+
+def by_hand(layer: Any, x: Tensor, option: str, mask: Tensor) -> Tensor:
+    """An option as one would write it in PyTorch operations, with the running update."""
+    shape, axes = (-1, *[1] * (x.dim() - 2)), (0, *range(2, x.dim()))
+    if option == "ghost":
+        return torch.cat([layer(part) for part in x.split(8)])
+    if option == "mask":
+        count = mask.sum()
+        mean = torch.where(mask, x, 0).sum(axes, keepdim=True) / count
+        variance = torch.where(mask, x - mean, 0).square().sum(axes, keepdim=True) / count
+    else:
+        variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
+    scale, shift = layer.weight.view(shape) * (variance + layer.eps).rsqrt(), layer.bias.view(shape)
+    if option == "renorm":
+        running_std = (layer.running_var.view(shape) + layer.eps).sqrt()
+        scale = scale * ((variance + layer.eps).sqrt() / running_std).clamp(1 / 3, 3).detach()
+        d = ((mean - layer.running_mean.view(shape)) / running_std).clamp(-5, 5).detach()
+        shift = shift + layer.weight.view(shape) * d
+    layer.running_mean.lerp_(mean.detach().flatten(), 0.1)
+    layer.running_var.lerp_(variance.detach().flatten(), 0.1)
+    y = (x - mean) * scale + shift
+    return torch.where(mask, y, 0) if option == "mask" else y
+
+
+def option_rivals(x: Tensor, option: str) -> dict[str, Callable[[], Any]]:
+    name = f"BatchNorm{x.dim() - 2}d"
+    settings = {"ghost": {"ghost_size": 8}, "renorm": {"renorm": (3, 5)}}.get(option, {})
+    ours, plain = (getattr(nk, name)(x.shape[1], device=DEVICE, **chosen) for chosen in (settings, {}))
+    theirs = getattr(nn, name)(x.shape[1], device=DEVICE)
+    lengths = torch.randint(x.shape[-1] // 2, x.shape[-1], (len(x), 1, *[1] * (x.dim() - 2)), device=DEVICE)
+    mask = (torch.arange(x.shape[-1], device=DEVICE) < lengths).expand(-1, 1, *x.shape[2:]).contiguous()
+    return {
+        "normkit": step(ours, x, lambda: ours(x, mask=mask if option == "mask" else None)),
+        "plain layer": step(plain, x, lambda: plain(x)),
+        "by hand": step(theirs, x, lambda: by_hand(theirs, x, option, mask)),
+    }
+
+
+def activations() -> Iterator[tuple[str, Tensor]]:
+    batch = 256 if DEVICE.type == "cuda" else 32
+    for shape, last in [((batch, 256, 800), False), ((batch, 64, 56, 56), False), ((batch, 64, 56, 56), True)]:
+        x = torch.randn(shape, device=DEVICE)
+        x = x.contiguous(memory_format=torch.channels_last) if last else x
+        yield f"{'×'.join(map(str, shape))} {'last' if last else 'first'}", x.requires_grad_()
+
+
+def options() -> None:
+    """Mask, ghost and renorm, beside the plain layer and beside PyTorch operations."""
+    for name, x in activations():
+        for option in ("mask", "ghost", "renorm"):
+            show(f"{option} {name}", race(option_rivals(x, option), DEVICE, range(15)))
+
+
+def guards() -> None:
+    """The guards are part of the running update, so they cost less than leaving the update out saves."""
+    for name, x in activations():
+        kind = getattr(nk, f"BatchNorm{x.dim() - 2}d")
+        layers = {"guarded": kind(x.shape[1]), "no update": kind(x.shape[1], track_running_stats=False)}
+        rivals = {
+            label: step(layer.to(DEVICE), x, lambda layer=layer, x=x: layer(x)) for label, layer in layers.items()
+        }
+        show(name, race(rivals, DEVICE, range(101)))
+
+
+def numpy_formula(x: np.ndarray, dy: np.ndarray, gamma: np.ndarray, axes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    centred = x - x.mean(axes, keepdims=True)
+    scale = 1 / np.sqrt((centred * centred).mean(axes, keepdims=True) + 1e-5)
+    x_hat = centred * scale
+    y = gamma * x_hat + gamma
+    dbeta, dgamma, count = dy.sum(axes, keepdims=True), (dy * x_hat).sum(axes, keepdims=True), x.size // gamma.size
+    return y, gamma * scale * (dy - dbeta / count - x_hat * (dgamma / count))
+
+
+def numpy() -> None:
+    """NumPy BatchNorm, beside the vectorized formula."""
+    for shape, axis in [((32, 64, 56, 56), 1), ((32, 56, 56, 64), 3), ((64, 256, 14, 14), 1), ((8192, 512), 1)]:
+        for dtype in (np.float32, np.float64):
+            x, dy = np.random.default_rng(0).standard_normal((2, *shape), dtype)
+            layer = (normkit.numpy.BatchNorm2D if len(shape) == 4 else normkit.numpy.BatchNorm1D)(axis=axis)
+            axes = tuple(other for other in range(len(shape)) if other != axis)
+            gamma = np.ones_like(x.sum(axes, keepdims=True))
+            rivals = {
+                "normkit": lambda layer=layer, x=x, dy=dy: (layer(x), layer.backward(dy)),
+                "formula": lambda arguments=(x, dy, gamma, axes): numpy_formula(*arguments),
+            }
+            show(f"{'×'.join(map(str, shape))} axis={axis} {dtype.__name__}", race(rivals, CPU, range(11)))
+
+
+def host() -> None:
+    """A chain of 50 tiny BatchNorm + ReLU layers, where the time to make the calls is all there is."""
+    x = torch.randn(8, 64, 8, 8, device=DEVICE, dtype=torch.bfloat16).contiguous(memory_format=torch.channels_last)
+    models = {
+        name: prepare(nn.Sequential(*(part for _ in range(50) for part in (nn.BatchNorm2d(64), nn.ReLU(True))))).to(
+            DEVICE
+        )
+        for name, prepare in (("normkit", nk.convert), ("eager", lambda model: model))
+    }
+    rivals = {name: step(model, x.requires_grad_(), lambda model=model: model(x)) for name, model in models.items()}
+    show("a layer", {name: seconds / 50 for name, seconds in race(rivals, DEVICE, range(41)).items()})
+
+
+FIRST_CALL = """
+import time, torch, normkit.torch as nk
+x = torch.randn(32, 64, 28, 28).contiguous(memory_format=torch.channels_last).requires_grad_()
+start = time.perf_counter()
+y = nk.BatchNorm2d(64)(x, activation="relu")
+middle = time.perf_counter()
+y.sum().backward()
+print(f"forward {middle - start:.2f} s, backward {time.perf_counter() - middle:.2f} s")
+"""
+
+
+def first_call() -> None:
+    """With an empty kernel cache, then in a second process."""
+    with tempfile.TemporaryDirectory() as cache:
+        for _ in range(2):
+            subprocess.run([sys.executable, "-c", FIRST_CALL], env=os.environ | {"NUMBA_CACHE_DIR": cache}, check=True)
+
+
+def _sync_rank(rank: int, store: str) -> None:
+    from torch.distributed.nn.functional import all_reduce
+
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+    for shape in [(32, 64, 56, 56), (32, 256, 14, 14), (8, 64, 28, 28)]:
+        x, layer = torch.randn(shape, requires_grad=True), nk.SyncBatchNorm(shape[1])
+
+        def formula(x: Tensor = x, layer: Any = layer) -> Tensor:
+            mean, square = all_reduce(torch.stack([x.mean((0, 2, 3)), x.square().mean((0, 2, 3))])) / 2
+            scale = layer.weight * (square - mean * mean + layer.eps).rsqrt()
+            return x * scale[:, None, None] + (layer.bias - mean * scale)[:, None, None]
+
+        rivals = {"normkit": step(layer, x, lambda x=x, layer=layer: layer(x)), "formula": step(layer, x, formula)}
+        times = race(rivals, CPU, range(21), repeats=1)
+        if rank == 0:
+            show("×".join(map(str, shape)), times)
+    distributed.destroy_process_group()
+
+
+def sync() -> None:
+    """Two gloo ranks of one thread each, beside the formula with a differentiable all_reduce."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_sync_rank, (f"{folder}/store",), 2)
+
+
+def recalibration() -> None:
+    """Peak memory of the process after ever more batches."""
+    import resource
+
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.BatchNorm2d(32))
+    for count in (10, 100, 1000):
+        nk.recalibrate(model, (torch.randn(16, 3, 32, 32) for _ in range(count)))
+        print(f"{count:5} batches: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")
+
+
+if __name__ == "__main__":
+    run_sections(__doc__, options, guards, numpy, host, first_call, sync, recalibration)

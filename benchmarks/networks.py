@@ -1,0 +1,101 @@
+"""Whole networks before and after `convert` and `fold`."""
+
+import copy
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+from report import DEVICE, run_sections, show
+from torch import nn
+from torch.fx.experimental.optimization import fuse
+
+import normkit.torch as nk
+from normkit.torch._batches import tensors_in
+from normkit.torch._timing import race
+
+ON_GPU = DEVICE.type == "cuda"
+
+
+def step(model: nn.Module, inputs: Any, training: bool) -> Callable[[], None]:
+    def run() -> None:
+        with torch.set_grad_enabled(training), torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
+            outputs = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+        if training:
+            torch.stack([t.float().square().mean() for t in tensors_in(outputs) if t.requires_grad]).sum().backward()
+            model.zero_grad()
+
+    model.train(training)
+    return run
+
+
+def network(name: str, batch: int) -> tuple[nn.Module, tuple[torch.Tensor]]:
+    model = torchvision.models.get_model(name).to(DEVICE, memory_format=torch.channels_last)
+    return model, (torch.randn(batch, 3, 224, 224, device=DEVICE).contiguous(memory_format=torch.channels_last),)
+
+
+def training() -> None:
+    """A step in channels last; on a GPU under bfloat16 autocast, with peak memory."""
+    gpu_cases = [("resnet50", 256), ("resnet50", 64), ("resnet50", 32), ("mobilenet_v2", 256)]
+    for name, batch in gpu_cases if ON_GPU else [("resnet50", 8), ("mobilenet_v2", 16)]:
+        model, inputs = network(name, batch)
+        models = {"normkit": nk.convert(copy.deepcopy(model)), "eager": model}
+        if (name, batch) == gpu_cases[0]:
+            models["compile"] = torch.compile(copy.deepcopy(model))
+        rivals = {label: step(rival, inputs, True) for label, rival in models.items()}
+        show(f"{name}, batch {batch}", race(rivals, DEVICE, range(9)))
+        for label, run in rivals.items() if ON_GPU else ():
+            torch.cuda.reset_peak_memory_stats()
+            run()
+            print(f"    {label}: peak {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB")
+
+
+def compiled() -> None:
+    """torch.compile of the converted model, beside torch.compile of the original."""
+    for name in ("resnet18", "mobilenet_v2"):
+        model, inputs = network(name, 256 if ON_GPU else 16)
+        for mode in (True, False):
+            models = {"converted": nk.convert(copy.deepcopy(model)), "original": model}
+            rivals = {
+                label: step(torch.compile(rival, fullgraph=True), inputs, mode) for label, rival in models.items()
+            }
+            show(f"{name}, {'train' if mode else 'eval'}", race(rivals, DEVICE, range(9)))
+
+
+def folding() -> None:
+    """Inference, beside PyTorch's fx fuser and the original; and the time that `convert` takes."""
+    for name in ("resnet50", "mobilenet_v2"):
+        model, inputs = network(name, 4)
+        twin, start = copy.deepcopy(nk.recalibrate(model, [inputs]).eval()), time.perf_counter()
+        nk.convert(twin)
+        print(f"convert: {time.perf_counter() - start:.3f} s")
+        models = {"fold": nk.fold(model, inputs), "fx fuser": fuse(model), "original": model}
+        show(name, race({label: step(rival, inputs, False) for label, rival in models.items()}, DEVICE, range(31)))
+        with torch.no_grad():
+            print(f"relative error: {(models['fold'](*inputs) - model(*inputs)).norm() / model(*inputs).norm():.0e}")
+
+
+def zoo() -> None:
+    """Every tested architecture on the CPU: its speed after `convert`, over its speed before."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from zoo import ZOO
+
+    print(f"{'':26} train 1  train 32  eval 1  eval 32")
+    for name, (build, batch) in ZOO.items():
+        model, ratios = build(), []
+        for mode, size in [(True, 1), (True, 32), (False, 1), (False, 32)]:
+            inputs, models = batch(size), {"after": nk.convert(copy.deepcopy(model)), "before": model}
+            rivals = {label: step(rival, inputs, mode) for label, rival in models.items()}
+            try:
+                times = race(rivals, torch.device("cpu"), range(3 if mode and size > 1 else 9))
+                ratios.append(f"{times['before'] / times['after']:8.2f}")
+            except ValueError:  # a BatchNorm of this model would see one value a channel
+                ratios.append(f"{'-':>8}")
+        print(f"{name:26}{' '.join(ratios)}", flush=True)
+
+
+if __name__ == "__main__":
+    run_sections(__doc__, training, compiled, folding, zoo)
