@@ -49,6 +49,12 @@ def functions_inside_an_expression(self, x):
     return torch.cat([F.leaky_relu(self.bn(x), 0.3), 2 * F.gelu(self.other(x))]).flatten(1)
 
 
+@fuses("add")
+def conditional_expression(self, x):
+    y = self.bn(x)
+    return x + y if self.relu.inplace else y
+
+
 @fuses("")
 def tanh_approximation(self, x):
     return F.gelu(self.bn(x), approximate="tanh")

@@ -36,9 +36,10 @@ CASES = [
 
 @pytest.mark.parametrize(("kind", "variant"), CASES)
 def test_torch_layers(kind, variant, device, poisoned_memory):
-    interpreted = device.type == "cpu" and _settings.BACKEND == "triton"
-    for seed in range(6 if interpreted else 25):
-        problem = random_problem(seed, kind, most=3000 if interpreted else 20_000, **variant)
+    # Triton's interpreter is slow, and so is compiling a kernel for each new tile on a GPU.
+    on_triton = device.type == "cuda" or _settings.BACKEND == "triton"
+    for seed in range(6 if on_triton else 25):
+        problem = random_problem(seed, kind, most=3000 if _settings.BACKEND == "triton" else 20_000, **variant)
         check(problem, functools.partial(run_torch, device=device))
 
 

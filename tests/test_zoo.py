@@ -106,7 +106,7 @@ def test_timm_family(family):
         pytest.skip("its smallest model is too large to train twice in float64")
     channels, size, _ = model.default_cfg["input_size"]
     with torch.no_grad():
-        for trial in (96, 128, size):
+        for trial in (128, size):
             try:
                 model.eval()(torch.zeros(1, channels, trial, trial))
                 break

@@ -11,6 +11,7 @@ addition or a lookup first runs all held norms.
 
 import ast
 import copy
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,6 +30,13 @@ def _scope(method: str, *arguments: ast.expr, keywords: Iterable[ast.keyword] = 
 
 def _names(*nodes: ast.AST) -> list[str]:
     return [part.id for node in nodes for part in ast.walk(node) if isinstance(part, ast.Name)]
+
+
+def _reads(node: ast.AST) -> Counter[str]:
+    """The most times that one evaluation can mention each name."""
+    if isinstance(node, ast.IfExp):
+        return _reads(node.test) + (_reads(node.body) | _reads(node.orelse))
+    return Counter([node.id]) if isinstance(node, ast.Name) else sum(map(_reads, ast.iter_child_nodes(node)), Counter())
 
 
 def _assigned(statement: ast.stmt) -> str | None:
@@ -149,9 +157,9 @@ class _Rewriter(ast.NodeTransformer):
         name, flush = _assigned(node), ast.Expr(_scope("flush"))
         self.last_uses = set()
         if isinstance(node, ast.Assign | ast.AugAssign | ast.Return):
-            reads = _names(node.value) if isinstance(node, ast.Assign) and name else _names(node)
+            reads = _reads(node.value if isinstance(node, ast.Assign) and name else node)
             later = set() if isinstance(node, ast.Return) else live - {name}
-            self.last_uses = {read for read in self.variables - later if reads.count(read) == 1}
+            self.last_uses = {read for read in self.variables - later if reads[read] == 1}
         match node:
             case ast.Assign(targets, value) if name in self.variables:
                 return [ast.Assign(targets, self.held(value))]
