@@ -401,3 +401,21 @@ def test_save_pretrained(tmp_path):
     converted, original = pair(ResNetModel(ResNetConfig(depths=[1], hidden_sizes=[16], embedding_size=8)))
     converted.save_pretrained(tmp_path)
     assert_same(ResNetModel.from_pretrained(tmp_path).double(), original, images(2, 3, 16, 16))
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.Hardswish])
+def test_inference_on_small_inputs_stays_accurate_when_the_statistics_move(activation):
+    converted, original = pair(nn.Sequential(nn.BatchNorm2d(4, momentum=1), activation(), Block()))
+    converted.float()
+    for mean, update in ((0, None), (1e5, "by training"), (0, "by hand"), (1e5, "by hand")):
+        x = (images() * 4 + mean).float()
+        with torch.no_grad():
+            if update == "by training":
+                converted.train()(x)
+            elif update:
+                converted[0].running_mean.fill_(mean)
+            original.load_state_dict(converted.state_dict())
+            for _ in range(2):
+                torch.testing.assert_close(
+                    converted.eval()(x).double(), original.eval()(x.double()), rtol=1e-5, atol=2e-5
+                )

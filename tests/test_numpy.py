@@ -133,3 +133,14 @@ def test_bad_input_is_refused_and_changes_nothing(action, error, message):
     with pytest.raises(error, match=message):
         action(layer)
     np.testing.assert_equal(layer.state_dict(), BatchNorm2D(3).state_dict())
+
+
+def test_memory_is_recycled_only_after_the_last_view_is_gone():
+    layer, x = LayerNorm(257), RNG.normal(size=(129, 257))
+    y = layer(x)
+    address, row, wanted = y.ctypes.data, y[3, ::2], y[3, ::2].copy()
+    del y
+    others = [layer(-x) for _ in range(3)]
+    near(row, wanted)
+    del row
+    assert layer(x).ctypes.data == address and address not in [other.ctypes.data for other in others]

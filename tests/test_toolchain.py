@@ -103,7 +103,10 @@ def test_operators_are_declared_correctly():
     x, weight = torch.randn(4, 3, 5, requires_grad=True), torch.randn(3, requires_grad=True)
     state = (torch.zeros(3), torch.ones(3), torch.tensor(0), None, True, 0.1)
     settings = _compiled._flatten(_compiled.Norm("batch", 1e-5, "silu"))
-    torch.library.opcheck(torch.ops.normkit.forward.default, (x, weight, None, x * 2, None, *state, *settings))
+    torch.library.opcheck(
+        torch.ops.normkit.forward.default,
+        (x, weight, None, torch.randn_like(x).requires_grad_(), None, *state, *settings),
+    )
 
 
 def test_per_sample_gradients():

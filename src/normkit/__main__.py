@@ -2,7 +2,20 @@
 
 import sys
 
-_EXTRA = {"click", "PIL", "sklearn", "tabulate", "timm", "torch", "torchvision", "tqdm"}
+_EXTRA = {
+    "click",
+    "jinja2",
+    "joblib",
+    "matplotlib",
+    "PIL",
+    "safetensors",
+    "sklearn",
+    "tabulate",
+    "timm",
+    "torch",
+    "torchvision",
+    "tqdm",
+}
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeAlias
 from normkit._layout import Job, Layout
 
 Array: TypeAlias = Any
-REDUCED_AXES = (1, 3, 4)
+REDUCED_AXES = (4, 1, 3)
 
 
 class Moments(NamedTuple):
@@ -29,7 +29,10 @@ class Moments(NamedTuple):
 
 
 def local_sum(values: Array) -> Array:
-    return values.sum(REDUCED_AXES, keepdims=True)
+    """One axis at a time: over several strided axes at once, PyTorch keeps one long running sum."""
+    for axis in REDUCED_AXES:
+        values = values.sum(axis, keepdims=True)
+    return values
 
 
 def centre(

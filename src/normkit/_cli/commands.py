@@ -2,9 +2,21 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
+
+
+def _existing(text: str) -> Path:
+    if not Path(text).exists():
+        raise click.ClickException(f"{text} does not exist")
+    return Path(text)
+
+
+_POSITIVE = click.IntRange(min=1)
+_device = click.option("--device", help="Such as cpu or cuda:1.  [default: a GPU if there is one]")
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 
 
 @click.group(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
@@ -15,8 +27,8 @@ def normkit() -> None:
 
 @normkit.command()
 @click.argument("model", default="mobilenet_v2")
-@click.option("--batch", type=click.IntRange(min=1), default=16, help="Images in a step.")
-@click.option("--size", type=click.IntRange(min=1), default=224, help="Their height and width.")
+@click.option("--batch", type=_POSITIVE, default=16, help="Images in a step.")
+@click.option("--size", type=_POSITIVE, default=224, help="Their height and width.")
 @click.option(
     "--dtype",
     "--type",
@@ -25,10 +37,10 @@ def normkit() -> None:
     help="The 16-bit types run under autocast.",
 )
 @click.option("--layout", type=click.Choice(["channels_last", "channels_first"]), default="channels_last")
-@click.option("--device", help="Such as cpu or cuda:1.  [default: a GPU if there is one]")
-@click.option("--steps", type=click.IntRange(min=1), default=9, help="Timed steps of each model.")
+@_device
+@click.option("--steps", type=_POSITIVE, default=9, help="Timed steps of each model.")
 @click.option("--compile", "with_compile", is_flag=True, help="Also time torch.compile of the original.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
+@_json
 def bench(model: str, as_json: bool, **options: Any) -> None:
     """Time a training step of MODEL before and after conversion.
 
@@ -40,3 +52,55 @@ def bench(model: str, as_json: bool, **options: Any) -> None:
     report = run(model, **options)
     click.echo(json.dumps(report, indent=1) if as_json else describe(report))
     sys.exit(0 if report["agreement"]["ok"] else 1)
+
+
+@normkit.command()
+@click.argument("model", required=False)
+@click.option("--weights", type=_existing, metavar="PATH", help="A checkpoint: safetensors, or a file of torch.save.")
+@click.option("--pretrained", is_flag=True, help="Download the named model's published weights.")
+@click.option(
+    "--data", type=_existing, metavar="PATH", help="A folder of images, or a .npy file of inputs ready for the model."
+)
+@click.option("--batch", type=_POSITIVE, default=32, help="Use the size that training uses.")
+@click.option("--limit", type=_POSITIVE, default=2048, help="Take at most this many samples, at random.")
+@click.option("--size", type=_POSITIVE, help="Crop images to this size.  [default: the timm model's, or 224]")
+@click.option("--mean", type=float, multiple=True, help="Subtract from images in 0..1; once, or once per channel.")
+@click.option("--std", type=click.FloatRange(min=0, min_open=True), multiple=True, help="Then divide by this.")
+@click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a report with plots.")
+@_device
+@_json
+def diagnose(as_json: bool, **options: Any) -> None:
+    """Find the BatchNorm layers that make MODEL evaluate worse than it trains.
+
+    MODEL is named as for bench. Without --data, and so also without MODEL, it checks what the weights
+    alone can show. Exits with 3 on a serious finding.
+    """
+    if options["model"] is None and (options["weights"] is None or options["data"] is not None):
+        raise click.ClickException("name a MODEL; only --weights alone works without one")
+    from normkit._cli.diagnose import run
+
+    report = run(**options)
+    click.echo(json.dumps(report.to_dict(), indent=1) if as_json else report)
+    sys.exit(3 if report.serious else 0)
+
+
+@normkit.command()
+@click.option(
+    "--data",
+    type=_existing,
+    metavar="PATH",
+    help="A folder with a subfolder of images per class, or a .npz of x and y.",
+)
+@click.option("--size", type=_POSITIVE, default=16, help="Resize a folder's images to this.")
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), default="comparison", help="For the results.")
+@click.option("--seeds", type=_POSITIVE, help="Runs of each setting.  [default: 3, or 2 with --quick]")
+@click.option("--target", type=click.FloatRange(0, 1), default=0.9, help="The held-out accuracy to reach.")
+@click.option("--quick", is_flag=True, help="Fewer settings and steps.")
+def compare(**options: Any) -> None:
+    """Train one deep network with each kind of normalization, and measure what it changes.
+
+    The default data are scikit-learn's handwritten digits. It runs on the CPU.
+    """
+    from normkit._cli.compare.study import run
+
+    click.echo(run(**options))

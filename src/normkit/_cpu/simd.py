@@ -142,6 +142,14 @@ def first_lanes(_: Any, count: Any) -> Emitter:
 
 
 @intrinsic
+def count_true(_: Any, flags: Any) -> Emitter:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.zext(builder.ctpop(builder.bitcast(values[0], ir.IntType(LANES))), ir.IntType(64))
+
+    return types.int64(flags), emit
+
+
+@intrinsic
 def widen(_: Any, vector: Any) -> Emitter:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.fpext(values[0], lanes_of(ir.DoubleType()))

@@ -10,7 +10,7 @@ from normkit._cpu.compiler import by_variant, piece
 from normkit._cpu.elements import parameters
 from normkit._cpu.machine import LANES
 from normkit._cpu.memory import Pointer, filled, load, store
-from normkit._cpu.simd import absolute, first_lanes, fma, totals, where, widen
+from normkit._cpu.simd import absolute, count_true, fma, totals, where, widen
 from normkit._cpu.statistics import ATTEMPTS, gradient_line, record_moments, standardizer
 from normkit._cpu.tiles import (
     CENTRE,
@@ -87,17 +87,16 @@ def _counted_positions(call: Call, tile: Tile) -> tuple[float, int, int]:
     """How many of the tile's positions count, and the row and place in the span of the first."""
     whole = tile.length == call.span
     size = tile.rows * tile.length if whole else tile.length
-    counts, first = filled(call.work, 0.0), -1
+    counted, first = 0, -1
     for row in range(tile.row, tile.row + (1 if whole else tile.rows)):
         start = row * call.span + tile.start
         for offset in range(0, size, LANES):
-            count = min(size - offset, LANES)
-            counts = where(load(call.mask, start + offset, count) & first_lanes(count), counts + 1.0, counts)
+            counted += count_true(load(call.mask, start + offset, min(size - offset, LANES)))
         offset = 0
         while first < 0 and offset < size:
             first = start + offset if call.mask[start + offset] else -1
             offset += 1
-    return totals(counts, counts)[0], first // call.span, first % call.span
+    return float(counted), first // call.span, first % call.span
 
 
 _positions = by_variant(lambda variant: _counted_positions if variant.masked else _all_positions)

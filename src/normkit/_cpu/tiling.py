@@ -62,7 +62,9 @@ def choose_tiling(job: Job, threads: int) -> Tiling:
         tiling = _tile_columns(job, item, workers)
     else:
         tiling = _tile_runs(job, item, workers)
-    return _with_prefetching(tiling, item)._replace(streams=AVX and layout.size * item >= STREAMED_FROM)
+    # Inference keeps little alive, so more of its outputs are still in cache for the next layer.
+    streams = AVX and layout.size * item >= STREAMED_FROM * (4 if job.fixed else 1)
+    return _with_prefetching(tiling, item)._replace(streams=streams)
 
 
 def _with_prefetching(tiling: Tiling, item: int) -> Tiling:
@@ -116,6 +118,11 @@ def _tile_runs(job: Job, item: int, workers: int) -> Tiling:
     run_bytes = layout.members * layout.span * item
     group_bytes = run_bytes * layout.rows
     most = max(SMALL_TILE // group_bytes, min(CONTIGUOUS // run_bytes, CACHED_TILE // group_bytes))
+    if job.fixed and layout.rows >= 8 * workers:
+        # Nothing is reduced first, so the tiles can follow the order of memory.
+        tile_groups = _even(layout.groups, 2 * STRIP_COLUMNS, 1, 1)
+        pieces = -(-tile_groups * group_bytes // (PIECE * workers)) * workers
+        return Tiling("runs", layout, workers, tile_groups, min(pieces, layout.rows))
     tile_groups = _even(layout.groups, min(most, STRIP_COLUMNS // layout.members), layout.blocks, workers)
     tiles = layout.blocks * -(-layout.groups // tile_groups)
     splits_span = layout.rows < 8 * workers and layout.span > layout.rows

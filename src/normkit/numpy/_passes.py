@@ -12,6 +12,7 @@ from normkit._cpu.plan import Plan
 from normkit._cpu.threads import numba_threads
 from normkit._cpu.tiling import THREADED_FROM
 from normkit._layout import Job
+from normkit.numpy._memory import empty_like
 
 
 class Inputs(NamedTuple):
@@ -47,14 +48,6 @@ def _address(array: np.ndarray | None) -> int:
     return 0 if array is None else array.__array_interface__["data"][0]
 
 
-def _empty_like(x: np.ndarray) -> np.ndarray:
-    """Large outputs start on a cache line, which NumPy's allocator does not promise."""
-    if x.size < THREADED_FROM:
-        return np.empty(x.shape, x.dtype)
-    memory = np.empty(x.size + 64 // x.itemsize, x.dtype)
-    return memory[-_address(memory) % 64 // x.itemsize :][: x.size].reshape(x.shape)
-
-
 def _dense(array: np.ndarray, spare: np.ndarray) -> np.ndarray:
     """`array` itself if the kernels can read it, else a copy in `spare`, which they then overwrite."""
     if array.flags.c_contiguous and array.dtype == spare.dtype:
@@ -66,7 +59,7 @@ def _dense(array: np.ndarray, spare: np.ndarray) -> np.ndarray:
 def with_kernels(job: Job, inputs: Inputs, running: Running) -> tuple[np.ndarray, Backward]:
     plan = _plan(job, numba_threads() if job.layout.size >= THREADED_FROM else 1)
     x, gamma, beta, residual, mask = inputs
-    y, statistics = _empty_like(x), np.empty(job.statistics_shape)
+    y, statistics = empty_like(x), np.empty(job.statistics_shape)
     bits = np.empty(plan.bit_bytes, np.uint8) if job.keeps_bits else None
     if residual is not None:
         residual = np.array(residual, x.dtype, order="C") if job.keeps_residual else _dense(residual, y)
@@ -75,7 +68,7 @@ def with_kernels(job: Job, inputs: Inputs, running: Running) -> tuple[np.ndarray
     residual = residual if job.keeps_residual else None
 
     def backward(dy: np.ndarray) -> Gradients:
-        dx, dresidual = _empty_like(x), _empty_like(x) if job.residual else None
+        dx, dresidual = empty_like(x), empty_like(x) if job.residual else None
         dgamma, dbeta = (None if values is None else np.empty_like(values) for values in (gamma, beta))
         if dresidual is not None and not job.writes_dresidual:
             dresidual[...] = dy

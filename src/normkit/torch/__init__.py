@@ -2,6 +2,7 @@
 
 from normkit.torch import functional
 from normkit.torch._convert.api import convert, explain, revert
+from normkit.torch._diagnose.api import diagnose
 from normkit.torch._fold import fold
 from normkit.torch._freeze import freeze, unfreeze
 from normkit.torch._layers import (
@@ -31,6 +32,7 @@ __all__ = [
     "RMSNorm",
     "SyncBatchNorm",
     "convert",
+    "diagnose",
     "explain",
     "fold",
     "freeze",

@@ -40,3 +40,19 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
+
+
+def check_batches(batches: Any) -> None:
+    if isinstance(batches, Tensor):
+        raise TypeError("batches must be an iterable of batches, got one tensor; pass [x] or x.split(batch_size)")
+
+
+def check_initialized(model: nn.Module) -> None:
+    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} is not initialized yet; run one batch through the model first")
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """A parallel wrapper would broadcast or copy buffers, and wait for ranks that have no batch."""
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) else model

@@ -140,7 +140,7 @@ torch.library.register_autograd("normkit::forward", _differentiate, setup_contex
 
 def _operators_serve(norm: Norm, operands: Operands, running: Running) -> bool:
     x = operands.x
-    if torch.compiler.is_exporting() or _private.transforms_active() or running.group is not None or norm.fixed:
+    if _private.exporting() or _private.transforms_active() or running.group is not None or norm.fixed:
         return False
     if type(x) not in (Tensor, torch.nn.Parameter) or not _kernels_exist(x.device, x.dtype):
         return False

@@ -13,10 +13,12 @@ from normkit import _settings
 from normkit._settings import Norm
 from normkit.torch import _private, _replay, functional
 from normkit.torch._dispatch import normalize
+from normkit.torch._inference import SmallInference
 from normkit.torch._operands import NO_RUNNING, NOT_QUANTIZABLE, Operands, Running
 from normkit.torch._portable import finish, memory_format
 
 BATCH_OPTIONS = {"unbiased_running_var": True, "ghost_size": None, "renorm": None, "allow_single": False}
+_is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
 
 if TYPE_CHECKING:
     from torch.nn import Module as _AnyModule
@@ -35,6 +37,7 @@ class Layer(_AnyModule):
 
     # Set by `convert`: the model's code may rely on the strides that PyTorch's layer gives.
     _stock_strides = False
+    _small: SmallInference | None = None
     # Set by `masked`.
     _mask_for: Callable[[Tensor], Tensor | None] | None = None
 
@@ -44,7 +47,7 @@ class Layer(_AnyModule):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_mask_for"}
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_mask_for", "_small")}
 
     def forward(
         self,
@@ -56,6 +59,10 @@ class Layer(_AnyModule):
         mask: Tensor | None = None,
     ) -> Tensor:
         """activation(norm(input) + residual). Positions where `mask` is False are left out."""
+        if mask is None and not (_is_grad_enabled() or _is_compiling() or self._small is None or self._mask_for):
+            y = self._small.run(self, input, activation, negative_slope, residual)
+            if y is not None:
+                return y
         if not isinstance(input, Tensor):
             return self._traced(input, activation, negative_slope, residual, mask)
         if self._stock_strides:
@@ -89,7 +96,7 @@ class Layer(_AnyModule):
     def _run(self, norm: Norm, x: Tensor, residual: Any, mask: Any, running: Running) -> Tensor:
         """For the norms that take a mask or keep statistics."""
         supplied = None
-        if not torch.compiler.is_compiling() and _private.checkpoint_possible():
+        if not _is_compiling() and _private.checkpoint_possible():
             supplied, before = _replay.remembered(self, lambda: self._first_run(norm, x, mask, running))
             running = before if before is not None and _private.backward_pass_id() >= 0 else running
         elif mask is None and self._mask_for is not None:
@@ -148,7 +155,7 @@ class Tracking(Layer, _AnyNormBase):
         if "running_mean" in buffers and "running_var" in buffers and "num_batches_tracked" in buffers:
             mean = buffers["running_mean"]
             # A checkpoint loaded with assign=True, or FSDP, can narrow them without `_apply`.
-            if mean is None or mean.dtype.itemsize >= 4 or not self.training or torch.compiler.is_compiling():
+            if mean is None or mean.dtype.itemsize >= 4 or not self.training or _is_compiling():
                 return mean, buffers["running_var"], buffers["num_batches_tracked"]
             self.widen_statistics()
         return self.running_mean, self.running_var, self.num_batches_tracked
@@ -202,8 +209,12 @@ class BatchNorm(Tracking):
         self._check_input_dim(x)
         mean, variance, counter = self._statistics()
         if not self.training and mean is not None:
+            if self._stock_strides and not (_is_compiling() or self._small or _settings.BACKEND != "auto"):
+                self.__dict__["_small"] = SmallInference(x.dim())
             norm, running = Norm("batch", self.eps, activation, slope, True), Running(mean, variance)
         else:
+            if not _is_compiling():
+                self.__dict__.pop("_small", None)  # the kernels write the statistics unseen
             group, renorm, ghost_size = (self._group() if self._synchronized else None, self.renorm, self.ghost_size)
             options = (self.unbiased_running_var, ghost_size, renorm is not None, self.allow_single)
             norm = Norm(

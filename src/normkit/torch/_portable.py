@@ -158,7 +158,7 @@ def with_operator(norm: Norm, operands: Operands, running: Running) -> Tensor:
     mean, variance = running[:2]
     # It wants one type for parameters and statistics, and on the CPU sums gradients in the input's.
     widened = x.device.type == "cpu" and not norm.fixed and norm.kind != "rms"
-    recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    recorded = _private.exporting() or torch.jit.is_tracing()
     # ONNX has no mixed types.
     widened = widened or (recorded and mean is not None and mean.dtype != x.dtype)
     source = x.to(real_dtype(x.dtype)) if widened else x

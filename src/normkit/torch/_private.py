@@ -68,6 +68,23 @@ def call_backward_directly(function: Any) -> None:
     function._backward_cls.apply = function.backward
 
 
+def batch_norm_state(layer: nn.Module) -> tuple[Any, ...]:
+    """Weight, bias, mean, variance, and a value that changes when PyTorch writes to the last two.
+
+    All None where a wrapper has moved them, or inside a reentrant checkpoint.
+    """
+    parameters, buffers = layer._parameters, layer._buffers
+    try:
+        mean: Any = buffers["running_mean"]
+        variance: Any = buffers["running_var"]
+        versions = None if mean.is_inference() else (mean._version, variance._version)
+        if _forward_grad_enabled() or torch.is_inference_mode_enabled():
+            return parameters["weight"], parameters["bias"], mean, variance, (id(mean), id(variance), versions)
+    except (AttributeError, KeyError, RuntimeError):
+        pass
+    return (None,) * 5
+
+
 def dual_level() -> int:
     return forward_ad._current_level
 
@@ -148,6 +165,12 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
+@constant_when_compiled
+def exporting() -> bool:
+    """Asked outside the trace, because inside it PyTorch 2.11 answers True under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def surely(condition: bool) -> bool:
     """While compiling: whether a condition on sizes holds for all sizes that the graph will meet."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -161,11 +184,7 @@ def has_stock_call(module: nn.Module) -> bool:
 
 def is_plain_call(module: nn.Module) -> bool:
     """Whether calling the module does nothing but run its `forward`."""
-    return has_stock_call(module) and not has_hooks(module)
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
+    return type(module).__call__ is _MODULE_CALL and not (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks

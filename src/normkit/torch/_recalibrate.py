@@ -11,37 +11,15 @@ from normkit import _formulas as formulas
 from normkit._formulas import Moments
 from normkit._settings import Norm
 from normkit.torch import _private
-from normkit.torch._batches import Forward, feed
+from normkit.torch._batches import Forward, check_batches, check_initialized, feed, unwrapped
 from normkit.torch._dispatch import normalize
 from normkit.torch._freeze import is_frozen
 from normkit.torch._intercept import evaluating, intercepted
+from normkit.torch._moments import channel_moments, joined, on_batch_statistics, values_per_channel
 from normkit.torch._operands import NO_RUNNING, Operands, Running, check_call, check_module
-from normkit.torch._portable import with_channel_axis
 
 Model = TypeVar("Model", bound=nn.Module)
 _EXHAUSTED = object()
-
-
-def channel_moments(x: Tensor, mask: Tensor | None) -> Moments:
-    """In float64, on the CPU. A channel that is not finite counts as empty."""
-    counted = with_channel_axis(mask, x)
-    count = x.numel() // max(x.shape[1], 1) if counted is None else int(counted.sum())
-    wide = torch.float32 if x.device.type == "mps" else torch.float64
-    mean, variance = torch.full((2, x.shape[1]), torch.nan, dtype=wide, device=x.device).unbind()
-    if count > 1:
-        norm = Norm("batch", 1.0, unbiased=False)
-        # With momentum 1 the update replaces these values, unless it is not finite.
-        normalize(norm, Operands(x, None, None, None, mask), Running(mean.zero_(), variance.fill_(-1), None, True, 1.0))
-    elif count == 1:
-        mean = (x if counted is None else torch.where(counted, x, 0)).movedim(1, 0).flatten(1).sum(1)
-        variance = torch.zeros_like(variance)
-    mean, variance = mean.cpu().double(), variance.cpu().double()
-    usable = mean.isfinite() & (variance >= 0)
-    return Moments(usable.double() * count, torch.where(usable, mean, 0), torch.where(usable, variance, 0))
-
-
-def _joined(parts: Iterable[Moments]) -> Moments:
-    return formulas.pool(torch, Moments(*(torch.stack(planes) for planes in zip(*parts, strict=True))))
 
 
 def _running_from(layer: Any, moments: Moments) -> Running:
@@ -89,13 +67,13 @@ class _Recalibration:
         elif not self.filling_in:
             earlier, calls = self.moments.get(layer, (None, 0))
             batch = channel_moments(x, mask)
-            self.moments[layer] = batch if earlier is None else _joined((earlier, batch)), calls + 1
-        from_batch = norm._replace(fixed=False, eps=norm.eps or 1e-30)
+            self.moments[layer] = batch if earlier is None else joined((earlier, batch)), calls + 1
+        from_batch = on_batch_statistics(norm)
         if self.in_step and (group := _sync_group(layer)) is not None:
             nothing = x.new_zeros((len(x), *x.shape[2:]), dtype=torch.bool)
             operands = operands._replace(mask=nothing) if self.filling_in else operands
             return normalize(from_batch._replace(sync=True), operands, stored._replace(group=group))
-        if (x.numel() // max(x.shape[1], 1) if mask is None else int(mask.count_nonzero())) > 1:
+        if values_per_channel(x, mask) > 1:
             return normalize(from_batch, operands, NO_RUNNING)
         return normalize(
             norm, operands, _running_from(layer, self.moments[layer][0]) if layer in self.moments else stored
@@ -133,7 +111,7 @@ class _Recalibration:
             parts = [by_rank[rank][name] for rank in ranks if name in by_rank[rank]]
             if name in (chosen[:1] if self.layerwise else chosen):
                 stored = Running(layer.running_mean, layer.running_var)
-                running = _running_from(layer, _joined(part[0] for part in parts)) if parts else stored
+                running = _running_from(layer, joined(part[0] for part in parts)) if parts else stored
                 self.finished[layer] = running, max((part[1] for part in parts), default=0)
         return self.layerwise and (any(later_layers) or len(chosen) > 1)
 
@@ -176,8 +154,7 @@ def recalibrate(
     from tqdm.auto import tqdm
 
     check_module(model)
-    if isinstance(batches, Tensor):
-        raise TypeError("batches must be an iterable of batches, got one tensor; pass [x] or x.split(batch_size)")
+    check_batches(batches)
     if layerwise and isinstance(batches, Iterator):
         raise TypeError("layerwise=True reads the batches once per layer; pass a list or a DataLoader, not an iterator")
     names: dict[Any, str] = {
@@ -185,18 +162,15 @@ def recalibrate(
         for name, layer in model.named_modules()
         if isinstance(layer, _private.BatchNormBase) and layer.running_mean is not None and not is_frozen(layer)
     }
-    if lazy := [name for layer, name in names.items() if nn.parameter.is_lazy(layer.running_mean)]:
-        raise ValueError(f"layer {lazy[0]!r} is not initialized yet; run one batch through the model first")
+    check_initialized(model)
     together = all_ranks and distributed.is_available() and distributed.is_initialized()
     work = _Recalibration(names, layerwise, together)
-    # The wrapper would broadcast rank 0's buffers, and wait for ranks that have no batch.
-    target = model.module if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
     with torch.no_grad():
         with evaluating(model), intercepted(names, work.stand_in):
             for turn in itertools.count(1):
                 title = f"recalibrate, layer {turn} of {len(names)}" if layerwise else "recalibrate"
                 with tqdm(batches, title, leave=False, disable=None if progress is None else not progress) as shown:
-                    if not work.run_pass(target, shown, forward or feed):
+                    if not work.run_pass(unwrapped(model), shown, forward or feed):
                         break
         work.commit()
     return model

@@ -1,6 +1,7 @@
 """Times rivals in turns, so that a busy moment on the machine slows them all alike."""
 
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -33,8 +34,10 @@ def race(
 
     estimates = {name: min(seconds(call, 1), seconds(call, 1)) for name, call in rivals.items()}
     times: dict[str, list[float]] = {name: [] for name in rivals}
+    order = random.Random(0)
     for _ in turns:
-        for name, call in rivals.items():
+        # In a new order each time, or one rival would always find the caches as the same other left them.
+        for name, call in order.sample(list(rivals.items()), len(rivals)):
             times[name].append(seconds(call, repeats or max(1, round(_SHORTEST_TURN / estimates[name]))))
     return {name: statistics.median(values) for name, values in times.items()}
 

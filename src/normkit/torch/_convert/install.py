@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from normkit.torch import _private
-from normkit.torch._convert.scope import TWINS, Scope
+from normkit.torch._convert.scope import TWINS, Scope, run_in_turn
 from normkit.torch._convert.source import rewritten
 from normkit.torch._convert.twins import handwritten_twin
+from normkit.torch._inference import too_small_to_fuse
 
 _ATTRIBUTES = ("forward", "__reduce_ex__", _private.REPLICATE)
 
@@ -34,7 +35,7 @@ def obstacle(module: nn.Module) -> str | None:
 def _recording() -> bool:
     """Tracers and exporters record module calls, so they get the original code."""
     if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
+        return _private.exporting()
     return _private.module_calls_are_traced()
 
 
@@ -51,12 +52,15 @@ def _rewritten_twin(function: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _fused_forward(original: Any, twin: Any, methods: tuple[Any, ...], fuses: bool) -> Any:
+    only_fuses = twin in (None, run_in_turn)  # the other twins stand in for a layer's own arithmetic
     twins = {method: made for method in methods if (made := _rewritten_twin(method))}
     twin = twins[original] = twin or _rewritten_twin(original)
 
     def forward(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if _recording() or type(self).forward is not original:
             return type(self).forward(self, *arguments, **keywords)
+        if only_fuses and arguments and not self.training and too_small_to_fuse(arguments[0]):
+            return original(self, *arguments, **keywords)
         scope = Scope(self, fuses)
         return scope.settle(twin(self, scope, *arguments, **keywords))
 

@@ -43,15 +43,16 @@ def function_activation(function: Any, arguments: tuple[Any, ...], keywords: dic
 
 
 def _always(name: str) -> Callable[[Any], Activation | None]:
-    return lambda module: Activation(name)
+    activation = Activation(name)
+    return lambda module: activation
 
 
 def _path(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
+_RELU = Activation("relu")
 _ACTIVATIONS: dict[str, Callable[[Any], Activation | None]] = {
-    _path(nn.ReLU): _always("relu"),
     _path(nn.ReLU6): lambda module: Activation("relu6") if (module.min_val, module.max_val) == (0, 6) else None,
     _path(nn.LeakyReLU): lambda module: function_activation(F.leaky_relu, (module.negative_slope,), {}),
     _path(nn.SiLU): _always("silu"),
@@ -64,10 +65,10 @@ _ACTIVATIONS: dict[str, Callable[[Any], Activation | None]] = {
     "transformers.activations.GELUActivation": lambda module: function_activation(module.act, (), {}),
 }
 
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 # The attribute that holds the rate. At rate 0, and in eval mode, these return their input.
 _RATES = {
-    **dict.fromkeys(map(_path, _DROPOUTS), "p"),
+    **dict.fromkeys(map(_path, DROPOUTS), "p"),
     "torchvision.ops.stochastic_depth.StochasticDepth": "p",
     "timm.layers.drop.DropPath": "drop_prob",
     "timm.layers.drop.DropBlock2d": "drop_prob",
@@ -83,6 +84,8 @@ NORM_THEN_ACTIVATION = "timm.layers.norm_act.BatchNormAct2d"
 
 
 def module_activation(module: nn.Module) -> Activation | None:
+    if type(module) is nn.ReLU:
+        return _RELU
     describe = _ACTIVATIONS.get(_path(type(module)))
     return None if describe is None else describe(module)
 
@@ -94,8 +97,7 @@ def rate_of(module: nn.Module) -> float | None:
 
 
 def is_identity(module: nn.Module) -> bool:
-    rate = rate_of(module)
-    return type(module) is nn.Identity or (rate is not None and not (module.training and rate))
+    return type(module) is nn.Identity or ((rate := rate_of(module)) is not None and not (module.training and rate))
 
 
 def applies_activation(kind: type) -> bool:

@@ -30,6 +30,8 @@ class Held:
 
 
 class Scope:
+    ignores_hooks = False
+
     def __init__(self, owner: nn.Module, fuses: bool = True) -> None:
         self.owner = owner  # the module whose code is running
         self.fuses = fuses
@@ -49,7 +51,7 @@ class Scope:
         return held
 
     def compute(self, held: Held, activation: Activation | None = None) -> Any:
-        self.held = [other for other in self.held if other is not held]
+        self.held = [] if len(self.held) == 1 else [other for other in self.held if other is not held]
         x, residual, held.x, held.residual = held.x, held.residual, None, None
         if activation is None:
             held.result = held.run(x, residual=residual)
@@ -104,7 +106,11 @@ class Scope:
     def call(self, function: Any, x: Any, /, *arguments: Any, **keywords: Any) -> Any:
         is_open = type(x) is Held and x.result is None
         if isinstance(function, nn.Module):
-            if self.is_plain_call(function):
+            if _private.has_stock_call(function) if self.ignores_hooks else _private.is_plain_call(function):
+                if type(function) in known.READERS and "forward" not in function.__dict__:
+                    return self.opaque(
+                        function.forward, x if type(x) is not Held else self.value(x), *arguments, **keywords
+                    )
                 twins = self.twins_of(function)
                 if twins is not None:
                     return self.enter(function, twins[type(function).forward], x, arguments, keywords)
@@ -127,8 +133,6 @@ class Scope:
 
     def call_module(self, module: nn.Module, x: Any, is_open: bool) -> Any:
         kind = type(module)
-        if kind in known.READERS:
-            return self.opaque(module, self.value(x))
         if kind.forward in _LAYER_FORWARDS:
             return self.hold(module, module.forward, x)
         if kind.forward is nn.Sequential.forward:
@@ -138,14 +142,13 @@ class Scope:
             return self.compute(x, activation)
         return x if self.passes_through(module) else self.opaque(module, self.settle(x))
 
-    def is_plain_call(self, module: nn.Module) -> bool:
-        return _private.is_plain_call(module)
-
     def passes_through(self, module: nn.Module) -> bool:
         return known.is_identity(module)
 
     def twins_of(self, module: Any) -> dict[Any, Any] | None:
-        twins = getattr(module.__dict__.get("forward"), TWINS, None)
+        if "forward" not in module.__dict__:
+            return None
+        twins = getattr(module.forward, TWINS, None)
         return (
             twins if twins is not None and module.forward.__self__ is module and type(module).forward in twins else None
         )

@@ -148,7 +148,7 @@ def _item(container: Any, index: Any) -> Any:
 class _DryScope(Scope):
     def __init__(self, survey: "Survey", root: nn.Module, guess: bool) -> None:
         super().__init__(root)
-        self.survey, self.guess = survey, guess
+        self.survey, self.guess, self.ignores_hooks = survey, guess, survey.ignores_hooks
         self.stack: list[tuple[nn.Module, Any]] = []
         self.passed: dict[Held, list[tuple[nn.Module, Any]]] = {}  # the frames that ran while it was held
         self.notes: dict[Held, str] = {}
@@ -203,9 +203,6 @@ class _DryScope(Scope):
         result = super().call(function, x, *arguments, **keywords)
         self.doing = "its output is used again, or by other code"
         return result
-
-    def is_plain_call(self, module: nn.Module) -> bool:
-        return _private.has_stock_call(module) if self.survey.ignores_hooks else super().is_plain_call(module)
 
     def passes_through(self, module: nn.Module) -> bool:
         if known.rate_of(module):

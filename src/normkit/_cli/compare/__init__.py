@@ -1,0 +1,1 @@
+"""`normkit compare`: `study` plans the runs, `training` makes one, and `results` shows them."""

@@ -1,0 +1,1 @@
+"""`diagnose`: `observe` gathers the evidence, `checks` weighs it, and `report` shows it."""
