@@ -15,6 +15,7 @@ SHARED = {
 }
 
 figure = Figure((11, 2.6), dpi=110, layout="constrained")
+figure.get_layout_engine().set(rect=(0.03, 0, 0.97, 1))
 for axes, (name, shared) in zip(figure.subplots(1, 5, subplot_kw={"projection": "3d"}), SHARED.items(), strict=True):
     colours = np.full((4, 6, 5), "#eeeeee")
     colours[shared] = "#3b82c4"

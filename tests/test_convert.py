@@ -359,6 +359,9 @@ def test_strides_are_those_of_pytorch():
     converted, original = pair(nn.Sequential(nn.BatchNorm1d(4), nn.ReLU()))
     x = images(3, 5, 4).transpose(1, 2)
     assert converted(x).stride() == original(x).stride()
+    converted, original = pair(nn.LayerNorm(6))
+    x = images().contiguous(memory_format=torch.channels_last)
+    assert converted(x).stride() == original(x).stride()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -153,6 +153,7 @@ def test_shifted_inputs_of_a_pretrained_resnet():
         sample_photographs(64, 160).split(32),
     )
     shifted = [batch * 58 + 114 for batch in batches]  # pixels in 0..255, not standardized
+    assert not nk.diagnose(model, None).findings
     worst = nk.diagnose(model, shifted).findings[0]
     assert (worst.layer, worst.kind, worst.serious) == ("bn1", "shifted-input", True)
     assert not nk.diagnose(nk.recalibrate(model, shifted), shifted).serious

@@ -213,7 +213,8 @@ def test_differentiable_backward_uses_the_corrections_of_its_forward(options, de
 def test_layout_is_kept(kind, shape, device):
     layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
     x = torch.randn(shape, device=device).contiguous(memory_format=layout)
-    assert Problem(kind, shape, groups=2, trailing=len(shape) - 1).layer().to(device)(x).stride() == x.stride()
+    for trailing in (1, len(shape) - 1):
+        assert Problem(kind, shape, groups=2, trailing=trailing).layer().to(device)(x).stride() == x.stride()
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,13 @@ def _geometry(call: Call, tile: Tile) -> tuple[int, int, int, int, int]:
 
 
 @piece
+def _band(top: int, lines: int, width: int, last_width: int) -> tuple[int, int]:
+    """Where the band from line `top` ends, and its width. A short last line is a band of its own."""
+    whole_lines = lines - (last_width < width)
+    return (min(top + BAND, whole_lines), width) if top < whole_lines else (lines, last_width)
+
+
+@piece
 def _counted(call: Call, tile: Tile, line: int, count: int) -> Flags:
     return first_lanes(0 if call.masked and not call.mask[tile.row + line] else count)
 
@@ -47,10 +54,9 @@ def _add_to_sums(call: Call, sums: Pointer, column: int, first: Vector, second: 
 def sum_moments(call: Call, tile: Tile) -> None:
     table, sums = table_of(call, tile.worker), sums_of(call, tile.worker)
     first, step, width, lines, last_width = _geometry(call, tile)
-    whole_lines = lines - (last_width < width)
     top = 0
     while top < lines:
-        bottom, size = (min(top + BAND, whole_lines), width) if top < whole_lines else (lines, last_width)
+        bottom, size = _band(top, lines, width, last_width)
         for column in range(0, size, LANES):
             count = min(size - column, LANES)
             _, unit, shift = _affine(call, table, column)
@@ -79,10 +85,9 @@ def write_outputs(call: Call, tile: Tile) -> None:
 def sum_gradients(call: Call, tile: Tile) -> None:
     table, sums = table_of(call, tile.worker), sums_of(call, tile.worker)
     first, step, width, lines, last_width = _geometry(call, tile)
-    whole_lines = lines - (last_width < width)
     top = 0
     while top < lines:
-        bottom, size = (min(top + BAND, whole_lines), width) if top < whole_lines else (lines, last_width)
+        bottom, size = _band(top, lines, width, last_width)
         for column in range(0, size, LANES):
             count = min(size - column, LANES)
             centre, scale, shift = _affine(call, table, column)

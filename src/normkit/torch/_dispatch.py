@@ -9,6 +9,7 @@ from normkit._settings import Norm
 from normkit.torch import _compiled, _portable, _private
 from normkit.torch._autograd import Normalize
 from normkit.torch._operands import Operands, Running, autocasting, check_call, check_mask_values
+from normkit.torch._passes import Passes
 from normkit.torch._plans import passes_for
 
 _is_compiling = torch.compiler.is_compiling
@@ -28,10 +29,15 @@ def normalize(norm: Norm, operands: Operands, running: Running) -> Tensor:
             return _without_plan(norm, operands, running)
     if passes is None:
         return _without_plan(norm, operands, running)
-    if passes.arranges:
-        if operands.mask is not None:
-            check_mask_values(operands.mask)
-        operands = passes.arrange(operands)
+    if not passes.arranges:
+        return _run(passes, operands, running)
+    if operands.mask is not None:
+        check_mask_values(operands.mask)
+    y = _run(passes, passes.arrange(operands), running)
+    return y if passes.output_format is None else y.contiguous(memory_format=passes.output_format)
+
+
+def _run(passes: Passes, operands: Operands, running: Running) -> Tensor:
     x, weight, bias, residual, mask = operands
     if _is_grad_enabled():
         for tensor in (x, weight, bias, residual):

@@ -27,9 +27,11 @@ else:
     _AnyModule = _AnyNormBase = object
 
 
-def with_stock_strides(x: Tensor) -> Tensor:
-    """PyTorch's layers keep channels last, and make every other order contiguous."""
-    return x if x.is_nested or x.is_contiguous() or memory_format(x) != torch.contiguous_format else x.contiguous()
+def with_stock_strides(x: Tensor, keeps_channels_last: bool = True) -> Tensor:
+    """PyTorch's layers make every order but channels last contiguous. Its LayerNorm makes no exception."""
+    if x.is_nested or x.is_contiguous() or (keeps_channels_last and memory_format(x) != torch.contiguous_format):
+        return x
+    return x.contiguous()
 
 
 class Layer(_AnyModule):
@@ -66,7 +68,7 @@ class Layer(_AnyModule):
         if not isinstance(input, Tensor):
             return self._traced(input, activation, negative_slope, residual, mask)
         if self._stock_strides:
-            input = with_stock_strides(input)
+            input = with_stock_strides(input, not isinstance(self, nn.LayerNorm))
         return self._normalize(input, activation, negative_slope, residual, mask)
 
     def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:

@@ -97,6 +97,8 @@ class Passes:
         dense = _layout.dense_strides(x.shape, self.order)
         self.copies_x = not _layout.same_memory_order(x.shape, x.stride(), dense) or x.is_neg()
         self.strides = dense if self.copies_x else x.stride()
+        # The kernels may need another order than the caller's channels last, which the output must have.
+        self.output_format = _portable.memory_format(x) if self.copies_x and norm.trailing else None
         self.parameter_order = _layout.parameter_order(norm, self.order)
         parameters = [tensor for tensor in (weight, bias) if tensor is not None]
         alike = all(tensor.dtype == x.dtype for tensor in parameters)
@@ -126,8 +128,7 @@ class Passes:
         self.like_x = (tuple(x.shape), self.strides, x.dtype)
         self.like_parameter = _dense(self.parameter_shape, self.parameter_dtype)
         self.like_statistics = _dense(self.job.statistics_shape, torch.float64)
-        self._ready: Callable[..., bool] = lambda *tensors: False
-        self._present: Callable[..., tuple[Any, ...]] = lambda saved: ()
+        self._ready: tuple[Callable[..., bool], Any] = lambda *tensors: False, lambda saved: ()
 
     def in_layout(self, tensor: Tensor) -> bool:
         strides = tensor.stride()
@@ -184,7 +185,8 @@ class Passes:
 
     def is_ready(self, dy: Tensor, saved: tuple[Any, ...]) -> bool:
         """Whether these are like tensors that `make_ready` found nothing wrong with."""
-        return self._ready(dy, *self._present(saved))
+        matches, present = self._ready
+        return matches(dy, *present(saved))
 
     def make_ready(self, dy: Tensor, saved: tuple[Any, ...]) -> tuple[tuple[Any, ...], bool]:
         """The saved tensors as the kernels need them, and whether dy must be copied."""
@@ -194,8 +196,8 @@ class Passes:
         if all(tensor is None or self.in_layout(tensor) for tensor in (dy, x, residual)):
             present = [place for place, tensor in enumerate(saved[:4]) if tensor is not None]
             # With the statistics, so that there are always several, and the getter gives a tuple.
-            self._present = operator.itemgetter(*present, 5)
-            self._ready = _private.matcher(dy, *self._present(saved))
+            getter = operator.itemgetter(*present, 5)
+            self._ready = _private.matcher(dy, *getter(saved)), getter
         # Hooks on saved tensors may give them back with other strides.
         residual = None if residual is None else self.laid_out(residual)
         return (self.laid_out(x), weight, bias, residual, mask, *rest), not self.in_layout(dy)

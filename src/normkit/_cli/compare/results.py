@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,7 +65,7 @@ def _spread(values: Sequence[float], style: str) -> str:
     ordered = sorted(values) or [math.nan]
     middle, low, high = (
         format(value, style) if math.isfinite(value) else "never" if value == math.inf else "-"
-        for value in (ordered[len(ordered) // 2], ordered[0], ordered[-1])
+        for value in (statistics.median(ordered), ordered[0], ordered[-1])
     )
     return middle if low == high else f"{middle} [{low}, {high}]"
 
@@ -83,7 +84,7 @@ def _summary(studies: Studies, target: float) -> str:
         accuracy = _spread([run.accuracy * 100 for run in runs], ".1f")
         gradients = _spread([run.gradients[0] / (run.gradients[-1] or math.nan) for run in runs], ".2g")
         drift = _spread([float(np.mean(run.drift)) for run in runs if run.drift], ".2f")
-        rows.append((method, rate, accuracy, _spread(steps, "d"), max(trains, default="none"), gradients, drift))
+        rows.append((method, rate, accuracy, _spread(steps, ".0f"), max(trains, default="none"), gradients, drift))
     headers = ("", "best rate", "accuracy (%)", f"steps to {target:.0%}", f"largest rate to {target:.0%}")
     return tabulate(rows, (*headers, "gradient, first / last", "drift"), "github", disable_numparse=True)
 

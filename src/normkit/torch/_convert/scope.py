@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from normkit.torch import _private
+from normkit.torch import _private, functional
 from normkit.torch._convert import known
 from normkit.torch._convert.known import Activation
 from normkit.torch._layers import Layer, RMSNorm, with_stock_strides
@@ -177,7 +177,9 @@ def _call_method(owner: Any, name: str) -> Any:
 def _bound(
     function: Callable[..., Tensor], arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Callable[..., Tensor]:
-    return lambda x, **fused: function(with_stock_strides(x), *arguments, **keywords, **fused)
+    return lambda x, **fused: function(
+        with_stock_strides(x, function is not functional.layer_norm), *arguments, **keywords, **fused
+    )
 
 
 def run_in_turn(self: nn.Sequential, scope: Scope, input: Any) -> Any:

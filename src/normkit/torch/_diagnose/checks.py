@@ -16,7 +16,7 @@ NOTABLE_GAP = 0.35  # beyond sampling noise; statistics that merely trail the we
 SERIOUS_GAP = 0.6
 DROPOUT_VARIANCE_RATIO = 1.2
 FEWEST_VALUES = 8
-DEAD_SHARE = 0.05
+DEAD_SHARE = 0.1  # well-trained networks have a few
 KERAS_MOMENTUM = 0.5
 
 RECALIBRATE = "Run nk.recalibrate(model, batches)"

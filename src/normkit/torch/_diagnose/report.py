@@ -15,7 +15,7 @@ def _plot(layer: LayerState) -> str:
     from matplotlib.figure import Figure
 
     figure, fed = Figure((7, 2.6), dpi=110), layer.fed
-    figure.subplots_adjust(0.1, 0.19, 0.98, 0.96, wspace=0.3)
+    figure.subplots_adjust(0.13, 0.19, 0.98, 0.96, wspace=0.36)
     quantities = [("mean", layer.mean, fed and fed.mean), ("std", layer.variance.sqrt(), fed and fed.variance.sqrt())]
     for axes, (name, running, data) in zip(figure.subplots(1, 2), quantities, strict=True):
         if fed is None or data is None:
