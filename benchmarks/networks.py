@@ -32,6 +32,11 @@ def step(model: nn.Module, inputs: Any, training: bool) -> Callable[[], None]:
     return run
 
 
+def converted(model: nn.Module) -> nn.Module:
+    """A copy on the same parameters: where weights lie in memory moves a small step by a few percent."""
+    return nk.convert(copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()}))
+
+
 def network(name: str, batch: int) -> tuple[nn.Module, tuple[torch.Tensor]]:
     model = torchvision.models.get_model(name).to(DEVICE, memory_format=torch.channels_last)
     return model, (torch.randn(batch, 3, 224, 224, device=DEVICE).contiguous(memory_format=torch.channels_last),)
@@ -42,7 +47,7 @@ def training() -> None:
     gpu_cases = [("resnet50", 256), ("resnet50", 64), ("resnet50", 32), ("mobilenet_v2", 256)]
     for name, batch in gpu_cases if ON_GPU else [("resnet50", 8), ("mobilenet_v2", 16)]:
         model, inputs = network(name, batch)
-        models = {"normkit": nk.convert(copy.deepcopy(model)), "eager": model}
+        models = {"normkit": converted(model), "eager": model}
         if (name, batch) == gpu_cases[0]:
             models["compile"] = torch.compile(copy.deepcopy(model))
         rivals = {label: step(rival, inputs, True) for label, rival in models.items()}
@@ -58,7 +63,7 @@ def compiled() -> None:
     for name in ("resnet18", "mobilenet_v2"):
         model, inputs = network(name, 256 if ON_GPU else 16)
         for mode in (True, False):
-            models = {"converted": nk.convert(copy.deepcopy(model)), "original": model}
+            models = {"converted": converted(model), "original": model}
             rivals = {
                 label: step(torch.compile(rival, fullgraph=True), inputs, mode) for label, rival in models.items()
             }
@@ -87,10 +92,10 @@ def zoo() -> None:
     for name, (build, batch) in ZOO.items():
         model, ratios = build(), []
         for mode, size in [(True, 1), (True, 32), (False, 1), (False, 32)]:
-            inputs, models = batch(size), {"after": nk.convert(copy.deepcopy(model)), "before": model}
+            inputs, models = batch(size), {"after": converted(model), "before": model}
             rivals = {label: step(rival, inputs, mode) for label, rival in models.items()}
             try:
-                times = race(rivals, torch.device("cpu"), range(3 if mode and size > 1 else 9))
+                times = race(rivals, torch.device("cpu"), range(15 if size == 1 else 3 if mode else 7))
                 ratios.append(f"{times['before'] / times['after']:8.2f}")
             except ValueError:  # a BatchNorm of this model would see one value a channel
                 ratios.append(f"{'-':>8}")

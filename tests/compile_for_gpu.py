@@ -8,13 +8,12 @@ import re
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import torch
 import triton
 from oracle import Problem, run_torch
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
 from normkit import _settings
 from normkit._gpu import plan, runtime
@@ -23,6 +22,7 @@ from normkit._gpu.kernels.entry import normkit_kernel
 LAST = (0, 2, 3, 1)
 BF16 = torch.bfloat16
 PROBLEMS = [
+    Problem("batch", (5, 64, 17, 28), BF16, LAST, "relu"),
     Problem("batch", (8, 64, 28, 28), BF16, LAST, "relu"),
     Problem("batch", (8, 64, 28, 28), BF16, LAST, "relu", residual=True),
     Problem(
@@ -44,28 +44,23 @@ def resources(cubin):
     return {name.lower(): int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK")}
 
 
-def compile_launch(kernel, arguments, capability):
-    """As the first launch would: through Triton's own binding of the arguments."""
-    target = GPUTarget("cuda", capability, 32)
-    backend, options = make_backend(target), dict(kernel.options)
-    bind = create_function_from_signature(normkit_kernel.signature, normkit_kernel.params, backend)
-    bound, specialization, parsed = bind(*arguments, **options)
-    parsed, signature, constants, attributes = normkit_kernel._pack_args(
-        backend, options, bound, specialization, parsed
-    )
-    source = ASTSource(normkit_kernel, signature, constants, attributes)
-    return triton.compile(source, target, parsed.__dict__), specialization
-
-
 def main(capability):
+    card = GPUTarget("cuda", capability, 32)
+    calls = {
+        "get_current_device": lambda: 0,
+        "get_current_stream": lambda device: 0,
+        "get_current_target": lambda: card,
+    }
+    triton.runtime.driver.set_active(SimpleNamespace(**calls))
+    runtime._probe.warmup(torch.zeros(1, dtype=torch.int32), grid=(1,))
     seen = {}
 
     def launch(kernel, programs, stream, tensors, addresses, integers):
-        compiled, specialization = compile_launch(kernel, (*tensors, *integers, *kernel.constants), capability)
+        compiled = normkit_kernel.warmup(*tensors, *integers, *kernel.constants, grid=(programs,), **kernel.options)
         if kernel in seen:
-            assert seen[kernel] == specialization, "a direct launch would run code compiled for other arguments"
+            assert seen[kernel] is compiled, "a direct launch would run code compiled for other arguments"
             return
-        seen[kernel] = specialization
+        seen[kernel] = compiled
         step, variant = kernel.constants
         wide_loads = bool(re.search(r"ld\.global\S*\.v4|cp\.async\S* \[.*(0x10|16)", compiled.asm["ptx"]))
         report = {"step": step, "backward": variant.backward, "vector": variant.vector, "wide_loads": wide_loads}

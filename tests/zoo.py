@@ -99,6 +99,7 @@ ZOO = {
         lambda count: (torch.randn(count, 4000),),
         conv_dim=[64] * 7,
         apply_spec_augment=False,
+        layerdrop=0,
         **SMALL,
     ),
     "microsoft/resnet-50": pretrained("microsoft/resnet-50"),
