@@ -3,15 +3,19 @@
 import copy
 import inspect
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 from oracle import Problem, assert_near
 from torch import nn
 from torch.nn import functional as F
-from torch.testing._internal.common_modules import ModuleErrorEnum, module_db
 
 import normkit.torch as nk
+
+# Importing it would forbid setting cuDNN's flags, for every other test too.
+with mock.patch("torch.backends.disable_global_flags"):
+    from torch.testing._internal.common_modules import ModuleErrorEnum, module_db
 
 INFOS = [pytest.param(info, id=info.name) for info in module_db if hasattr(nk, info.module_cls.__name__)]
 
