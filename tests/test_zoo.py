@@ -112,4 +112,8 @@ def test_timm_family(family):
                 break
             except (AssertionError, RuntimeError, ValueError, IndexError):
                 continue
-    assert_converts(randomized(model.double()), (torch.randn(2, channels, trial, trial),))
+    model, x = randomized(model.double()), torch.randn(2, channels, trial, trial)
+    if family == "inception_v3":
+        # With random statistics its activations explode in eval mode, and PyTorch's own gradients move with rounding.
+        nk.recalibrate(model, [x.double()])
+    assert_converts(model, (x,))
