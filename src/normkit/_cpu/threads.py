@@ -21,6 +21,8 @@ _address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyBytes_AsS
 _MOST_THREADS = 256
 _forked = False
 _start_lock = threading.Lock()
+# Not made in `_pool`, which threads that arrive together each run once.
+_workqueue_lock = threading.Lock()
 
 
 def _after_fork() -> None:
@@ -60,7 +62,7 @@ def _pool() -> tuple[Callable[..., None], Any, Callable[[], int]]:
     signature = types.void(*[types.int64] * 4)
     spread = compile_cached(_spread, signature, numba.njit, parallel=True, nogil=True)
     # The workqueue layer aborts the process on concurrent calls.
-    lock = threading.Lock() if numba.threading_layer() == "workqueue" else contextlib.nullcontext()
+    lock = _workqueue_lock if numba.threading_layer() == "workqueue" else contextlib.nullcontext()
     return spread, lock, thread_count_reader()
 
 
