@@ -8,7 +8,7 @@ from torch import Tensor
 from normkit._settings import Norm
 from normkit.torch import _compiled, _portable, _private
 from normkit.torch._autograd import Normalize
-from normkit.torch._operands import Operands, Running, autocasting, check_call, check_mask_values
+from normkit.torch._operands import Operands, Running, check_call, check_mask_values, widened_by_autocast
 from normkit.torch._passes import Passes
 from normkit.torch._plans import passes_for
 
@@ -51,7 +51,7 @@ def _without_plan(norm: Norm, operands: Operands, running: Running) -> Tensor:
     if isinstance(x, Tensor) and x.is_nested and norm.trailing:
         return _portable.with_operator(norm, operands, running)
     check_call(norm, operands, running)
-    if x.dtype.itemsize == 2 and autocasting(x) and _private.autocast_widens(norm.kind, x.device.type):
+    if widened_by_autocast(norm, x):
         wider = None if residual is None else residual.to(torch.promote_types(residual.dtype, torch.float32))
         return normalize(norm, Operands(x.float(), weight, bias, wider, mask), running)
     if residual is not None and residual.dtype != x.dtype:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from normkit import _layout, _settings
 from normkit._settings import Norm
+from normkit.torch import _private
 
 DTYPE_NAMES = {getattr(torch, name): name for name in ("float64", "float32", "bfloat16", "float16")}
 NOT_QUANTIZABLE = "normkit's layers cannot be quantized; call normkit.torch.revert(model) first"
@@ -82,6 +83,10 @@ def check_call(norm: Norm, operands: Operands, running: Running) -> None:
 
 def autocasting(x: Tensor) -> bool:
     return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+
+
+def widened_by_autocast(norm: Norm, x: Tensor) -> bool:
+    return x.dtype.itemsize == 2 and autocasting(x) and _private.autocast_widens(norm.kind, x.device.type)
 
 
 def _check_state(norm: Norm, x: Tensor, state: dict[str, Tensor | None]) -> None:

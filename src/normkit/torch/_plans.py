@@ -8,7 +8,7 @@ from torch import Tensor
 
 from normkit._settings import Norm
 from normkit.torch import _private
-from normkit.torch._operands import DTYPE_NAMES, Operands, Running, autocasting, check_call
+from normkit.torch._operands import DTYPE_NAMES, Operands, Running, check_call, widened_by_autocast
 from normkit.torch._passes import Passes, kernels_exist
 
 _MOST_KEYS = 2048
@@ -18,7 +18,7 @@ _plans: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Passes | None]]] =
 
 def _plan(norm: Norm, operands: Operands, running: Running, threads: int) -> Passes | None:
     x, mean, variance, counter = operands.x, *running[:3]
-    if x.dtype.itemsize == 2 and autocasting(x) and _private.autocast_widens(norm.kind, x.device.type):
+    if widened_by_autocast(norm, x):
         return None
     if operands.residual is not None and operands.residual.dtype != x.dtype:
         return None
