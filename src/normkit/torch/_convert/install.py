@@ -86,7 +86,8 @@ def install(module: nn.Module, methods: Iterable[Any] = (), fuses: bool = True) 
     """`methods` are the functions, besides forward, that it calls and that take part in a fusion."""
     functions = tuple(vars(kind)[name] for kind, name in _method_names(module, methods))
     forward = _fused_forward(type(module).forward, handwritten_twin(module), functions, fuses)
-    for name, function in zip(_ATTRIBUTES, (forward, _reduce, _replicate), strict=True):
+    replacements: tuple[Any, ...] = (forward, _reduce, _replicate)
+    for name, function in zip(_ATTRIBUTES, replacements, strict=True):
         module.__dict__[name] = MethodType(function, module)
 
 
