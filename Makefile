@@ -12,6 +12,8 @@ test: .venv/dev
 test-slow: .venv/dev
 	$(BIN)/pytest -q -m slow
 
+# Some of mypy's inferences depend on the order of a set, so the seed is fixed.
+lint: export PYTHONHASHSEED := 0
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
