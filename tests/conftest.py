@@ -41,7 +41,7 @@ def device(request, use_backend):
 @pytest.fixture
 def poisoned_memory(monkeypatch):
     """Fills every buffer that a kernel is given with NaN or ones, so that unwritten output shows."""
-    from normkit.torch import _private
+    from normkit import _private
 
     def poison(allocate):
         def allocate_poisoned(shape, strides, dtype):

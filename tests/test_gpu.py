@@ -14,7 +14,8 @@ import torch
 from oracle import Problem, assert_near, check, random_problem, run_torch
 
 import normkit.torch as nk
-from normkit.torch import _portable, _private
+from normkit import _private
+from normkit.torch import _portable
 
 pytest.importorskip("triton")
 from normkit._gpu import plan, runtime

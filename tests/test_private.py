@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from normkit.torch import _private
+from normkit import _private
 
 
 def test_matcher_tells_apart_everything_that_a_plan_depends_on():

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normkit import _private
 from normkit._gpu import runtime
 from normkit._gpu.kernels import call
 from normkit._gpu.kernels.call import Variant
 from normkit._gpu.kernels.channels import TILES_A_WRITER
 from normkit._gpu.kernels.statistics import MERGE_COLUMNS
 from normkit._layout import Job
-from normkit.torch import _private
 
 PROGRAMS_A_MULTIPROCESSOR = 2  # as many as its registers hold
 TILE_BYTES = 8192

@@ -9,9 +9,9 @@ import torch
 import triton
 from torch import Tensor
 
+from normkit import _private
 from normkit._gpu.kernels.call import Variant
 from normkit._gpu.kernels.entry import normkit_kernel
-from normkit.torch import _private
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 MOST_TICKETS = 4096

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit import _layout
+from normkit import _layout, _private
 from normkit._layout import GAIN, MEAN, OFFSET, VARIANCE, Job
-from normkit.torch import _portable, _private
+from normkit.torch import _portable
 from normkit.torch._operands import Operands, Running
 from normkit.torch._passes import Passes
 

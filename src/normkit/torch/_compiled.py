@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit import _layout, _settings
+from normkit import _layout, _private, _settings
 from normkit._settings import Norm
-from normkit.torch import _portable, _private
+from normkit.torch import _portable
 from normkit.torch._operands import DTYPE_NAMES, NO_RUNNING, Operands, Running, check_mask_values, real_dtype
 from normkit.torch._passes import kernels_exist
 from normkit.torch._plans import passes_for

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normkit import _private
 from normkit._cpu.plan import Plan
 from normkit._layout import Job
-from normkit.torch import _private
 
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)

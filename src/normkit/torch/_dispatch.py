@@ -5,8 +5,9 @@ import warnings
 import torch
 from torch import Tensor
 
+from normkit import _private
 from normkit._settings import Norm
-from normkit.torch import _compiled, _portable, _private
+from normkit.torch import _compiled, _portable
 from normkit.torch._autograd import Normalize
 from normkit.torch._operands import Operands, Running, check_call, check_mask_values, widened_by_autocast
 from normkit.torch._passes import Passes

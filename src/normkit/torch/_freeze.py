@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from normkit.torch import _private
+from normkit import _private
 from normkit.torch._operands import check_module
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from normkit import _settings
-from normkit.torch import _private
+from normkit import _private, _settings
 
 # Elements. Fusing pays once a second pass would miss the cache.
 _KERNELS_FROM = 1 << 22

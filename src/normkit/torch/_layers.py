@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
-from normkit import _settings
+from normkit import _private, _settings
 from normkit._settings import Norm
-from normkit.torch import _private, _replay, functional
+from normkit.torch import _replay, functional
 from normkit.torch._dispatch import normalize
 from normkit.torch._inference import SmallInference
 from normkit.torch._operands import NO_RUNNING, NOT_QUANTIZABLE, Operands, Running

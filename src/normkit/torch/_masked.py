@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 
-from normkit.torch import _private
+from normkit import _private
 from normkit.torch._layers import BatchNorm, GroupNorm, InstanceNorm
 from normkit.torch._operands import check_module
 

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normkit import _layout, _settings
+from normkit import _layout, _private, _settings
 from normkit._settings import Norm
-from normkit.torch import _private
 
 DTYPE_NAMES = {getattr(torch, name): name for name in ("float64", "float32", "bfloat16", "float16")}
 NOT_QUANTIZABLE = "normkit's layers cannot be quantized; call normkit.torch.revert(model) first"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from normkit.torch import _private
+from normkit import _private
 from normkit.torch._batches import tensors_in
 from normkit.torch._convert import frozen, known, swap
 

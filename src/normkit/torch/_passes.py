@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit import _gpu, _layout, _settings
+from normkit import _gpu, _layout, _private, _settings
 from normkit._cpu.plan import supports
 from normkit._formulas import Moments
 from normkit._layout import COUNT, MEAN, VARIANCE, Job
 from normkit._settings import Norm
-from normkit.torch import _portable, _private
+from normkit.torch import _portable
 from normkit.torch._cpu_launcher import CpuLauncher
 from normkit.torch._operands import DTYPE_NAMES, Operands, Running, real_dtype
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normkit import _private
 from normkit._settings import Norm
-from normkit.torch import _private
 from normkit.torch._operands import DTYPE_NAMES, Operands, Running, check_call, widened_by_autocast
 from normkit.torch._passes import Passes, kernels_exist
 

@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from normkit import _formulas as formulas
-from normkit import _layout, _settings
+from normkit import _layout, _private, _settings
 from normkit._formulas import Moments
 from normkit._layout import Job
 from normkit._settings import Norm
-from normkit.torch import _private
 from normkit.torch._operands import Operands, Running, real_dtype
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor, float], Tensor]] = {

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, distributed, nn
 
 from normkit import _formulas as formulas
+from normkit import _private
 from normkit._formulas import Moments
 from normkit._settings import Norm
-from normkit.torch import _private
 from normkit.torch._batches import Forward, check_batches, check_initialized, feed, unwrapped
 from normkit.torch._dispatch import normalize
 from normkit.torch._freeze import is_frozen

@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import nn
 
-from normkit.torch import _private
+from normkit import _private
 
 Value = TypeVar("Value")
 

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from normkit import _settings
-from normkit.torch import _freeze, _private
+from normkit import _private, _settings
+from normkit.torch import _freeze
 from normkit.torch._convert import install, swap
 from normkit.torch._convert.frozen import is_frozen_class
 from normkit.torch._convert.survey import Survey

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from normkit.torch import _private
+from normkit import _private
 from normkit.torch._convert.scope import TWINS, Scope, run_in_turn
 from normkit.torch._convert.source import rewritten
 from normkit.torch._convert.twins import handwritten_twin

@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from normkit.torch import _private, functional
+from normkit import _private
+from normkit.torch import functional
 from normkit.torch._convert import known
 from normkit.torch._convert.known import Activation
 from normkit.torch._layers import Layer, RMSNorm, with_stock_strides

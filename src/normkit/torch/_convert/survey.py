@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from normkit.torch import _private
+from normkit import _private
 from normkit.torch._convert import install, known, swap
 from normkit.torch._convert.frozen import is_frozen_class
 from normkit.torch._convert.known import Activation

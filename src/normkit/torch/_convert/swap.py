@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from normkit import _settings
-from normkit.torch import _layers, _private
+from normkit import _private, _settings
+from normkit.torch import _layers
 from normkit.torch._convert import install, known
 from normkit.torch._layers import BATCH_OPTIONS, BatchNorm, Layer
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from normkit.torch import _private
+from normkit import _private
 from normkit.torch._batches import Forward, check_batches, check_initialized, feed, unwrapped
 from normkit.torch._diagnose.checks import LayerState, findings_for
 from normkit.torch._diagnose.observe import observe
