@@ -14,7 +14,9 @@ from torch import nn
 from torch.fx.experimental.optimization import fuse
 
 import normkit.torch as nk
+from normkit._cli.bench import saved_bytes
 from normkit.torch._batches import tensors_in
+from normkit.torch._joint import rules
 from normkit.torch._timing import race
 
 ON_GPU = DEVICE.type == "cuda"
@@ -56,6 +58,30 @@ def training() -> None:
             torch.cuda.reset_peak_memory_stats()
             run()
             print(f"    {label}: peak {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB")
+
+
+def joint() -> None:
+    """A converted model with every joint step, beside the same without one, and without any."""
+    everything = dict(rules.LIMITS)
+
+    def without(run: Callable[[], None], *steps: str) -> Callable[[], None]:
+        def limited() -> None:
+            rules.LIMITS.update({name: {} if name in steps else limits for name, limits in everything.items()})
+            run()
+            rules.LIMITS.update(everything)
+
+        return limited
+
+    batch = 256 if ON_GPU else 16
+    for name, frozen in [("resnet50", False), ("mobilenet_v2", False), ("resnet18", False), ("resnet50", True)]:
+        model, inputs = network(name, batch)
+        model = nk.freeze(nk.recalibrate(model, [inputs])) if frozen else model
+        ours = converted(model)
+        run, shown = step(ours, inputs, True), str(nk.explain(ours))
+        rivals = {f"no {one}": without(run, one) for one in everything if one in shown}
+        rivals = {"normkit": run, **rivals, "none": without(run, *everything), "eager": step(model, inputs, True)}
+        show(f"{'frozen ' * frozen}{name}, batch {batch}", race(rivals, DEVICE, range(9)))
+        print("    saved for backward:", {label: f"{saved_bytes(run) / 2**20:.0f} MB" for label, run in rivals.items()})
 
 
 def compiled() -> None:
@@ -103,4 +129,4 @@ def zoo() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, training, compiled, folding, zoo)
+    run_sections(__doc__, training, joint, compiled, folding, zoo)

@@ -10,13 +10,18 @@ import sys
 import tempfile
 from types import SimpleNamespace
 
+import joint
+import pytest
 import torch
 import triton
 from oracle import Problem, run_torch
+from torch import nn
 from triton.backends.compiler import GPUTarget
 
+import normkit.torch as nk
 from normkit import _settings
 from normkit._gpu import plan, runtime
+from normkit._gpu.kernels import pointwise
 from normkit._gpu.kernels.entry import normkit_kernel
 
 LAST = (0, 2, 3, 1)
@@ -44,7 +49,7 @@ def resources(cubin):
     return {name.lower(): int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK")}
 
 
-def main(capability):
+def main(capability, part):
     card = GPUTarget("cuda", capability, 32)
     calls = {
         "get_current_device": lambda: 0,
@@ -56,18 +61,36 @@ def main(capability):
     seen = {}
 
     def launch(kernel, programs, stream, tensors, addresses, integers):
-        compiled = normkit_kernel.warmup(*tensors, *integers, *kernel.constants, grid=(programs,), **kernel.options)
+        compiled = kernel.function.warmup(*tensors, *integers, *kernel.constants, grid=(programs,), **kernel.options)
         if kernel in seen:
             assert seen[kernel] is compiled, "a direct launch would run code compiled for other arguments"
             return
         seen[kernel] = compiled
-        step, variant = kernel.constants
+        step, variant = (kernel.function.__name__, *kernel.constants)[-2:]
         wide_loads = bool(re.search(r"ld\.global\S*\.v4|cp\.async\S* \[.*(0x10|16)", compiled.asm["ptx"]))
-        report = {"step": step, "backward": variant.backward, "vector": variant.vector, "wide_loads": wide_loads}
+        report = {"step": step, "vector": getattr(variant, "vector", 0), "wide_loads": wide_loads}
+        report["tensor_cores"] = "mma" in compiled.asm["ptx"]
         print(json.dumps(report | resources(compiled.asm["cubin"]) | {"shared": compiled.metadata.shared}), flush=True)
 
     _settings.BACKEND = "triton"
     runtime.INTERPRETED, runtime.Kernel.launch = True, launch
+    {"layers": launch_layers, "joint": launch_joint_steps}[part](launch, seen)
+
+
+def launch_joint_steps(launch, seen):
+    joint.allow_everywhere(pytest.MonkeyPatch())
+    variant = pointwise.Variant
+    pointwise.Variant = lambda *fields: variant(*fields)._replace(interpreted=False)
+    for model, shapes in [
+        (joint.Tail(256, 1024), [(2, 256, 5, 5), (2, 1024, 5, 5)]),
+        (joint.Tail(16, 96, nn.ReLU6), [(2, 16, 5, 5)]),
+        (joint.Tail(40, 240, nn.SiLU), [(2, 40, 5, 5)]),
+        (joint.stem(64), [(2, 64, 8, 8)]),
+    ]:
+        joint.outcome(nk.convert(model), [joint.last(torch.ones(shape, dtype=BF16)) for shape in shapes], autocast=True)
+
+
+def launch_layers(launch, seen):
     for problem in PROBLEMS:
         run_torch(problem, problem.data(), "cpu")
     plan.WIDE_FROM = 0
@@ -77,10 +100,10 @@ def main(capability):
     x = torch.zeros(64)
     tensors = [x] * 10 + [x.long(), x, x, x, x.int()]
     shared = runtime.Kernel(
-        "correct_shared", kernel.constants[1]._replace(backward=False, has_running=True), 8, None, ()
+        normkit_kernel, ("correct_shared", kernel.constants[1]._replace(backward=False, has_running=True)), 8, None, ()
     )
     launch(shared, 1, 0, [*tensors[:7], x.double(), *tensors[8:]], None, [1] * 16)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2])

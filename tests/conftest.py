@@ -12,6 +12,7 @@ if not GPU:
 
 from normkit import _settings  # noqa: E402
 from normkit.torch import _plans  # noqa: E402
+from normkit.torch._joint import shared  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -27,9 +28,11 @@ def use_backend(monkeypatch):
         device = "cuda" if name == "triton" and GPU else "cpu"
         monkeypatch.setattr(_settings, "BACKEND", "auto" if name == "numba" or device == "cuda" else name)
         monkeypatch.setattr(_plans, "_plans", {})
+        shared._launcher.cache_clear()
         return torch.device(device)
 
-    return use
+    yield use
+    shared._launcher.cache_clear()
 
 
 @pytest.fixture(params=["numba", "reference", "triton"])
@@ -45,9 +48,26 @@ def poisoned_memory(monkeypatch):
 
     def poison(allocate):
         def allocate_poisoned(shape, strides, dtype):
-            return allocate(shape, strides, dtype).fill_(torch.nan if dtype.is_floating_point else 255)
+            return allocate(shape, strides, dtype).fill_(
+                torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max
+            )
 
         return allocate_poisoned
 
     monkeypatch.setattr(_private, "empty_on_cpu", poison(_private.empty_on_cpu))
     monkeypatch.setattr(_private, "empty_on_gpu", poison(_private.empty_on_gpu))
+
+
+@pytest.fixture
+def faithful_interpreter(monkeypatch):
+    """Triton's interpreter truncates to bfloat16, where a GPU rounds to the nearest."""
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def rounding(values, source, target, mode):
+        if (source.name, target.name) != ("fp32", "bf16"):
+            return convert(values, source, target, mode)
+        return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", rounding)

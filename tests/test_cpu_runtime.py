@@ -15,8 +15,8 @@ import torch
 
 import normkit.torch as nk
 from normkit._cpu import kernels, machine
-from normkit._cpu.call import CallType, Variant
-from normkit._cpu.compiler import KERNEL_OPTIONS
+from normkit._cpu.call import NORM, CallType, Variant
+from normkit._cpu.compiler import _KERNEL_OPTIONS
 from normkit.numpy import BatchNorm1D, LayerNorm
 
 LARGE = "x = np.random.default_rng(0).normal(size=(512, 256)); "
@@ -109,8 +109,8 @@ print(tiling.LANES)
 @pytest.mark.parametrize("order", ["runs", "columns", "rows"])
 def test_kernels_are_vectorized_and_call_nothing(order):
     variant = Variant(order, "bfloat16", "float32", "float32", "silu", False, False, False, False, False, True)
-    signature = numba.void(CallType(variant), numba.int64, numba.int64)
-    assembly = numba.cfunc(signature, **KERNEL_OPTIONS)(kernels.forward)._library.get_asm_str()
+    signature = numba.void(CallType(variant, NORM), numba.int64, numba.int64)
+    assembly = numba.cfunc(signature, **_KERNEL_OPTIONS)(kernels.forward)._library.get_asm_str()
     kernel = assembly[: assembly.index(".Lfunc_end0")]
     assert re.search(r"vdivps\s.*[yz]mm", kernel) and not re.search(r"\bcallq?\s", kernel)
 

@@ -37,12 +37,27 @@ def launches(monkeypatch, triton_device):
     return seen
 
 
+def compiled_kernels(capability, part):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability), part]
+    return [json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile them for the card at hand")
+@pytest.mark.parametrize("capability", [80, 90])
+def test_joint_steps_compile_for_tensor_cores_and_fit_the_card(capability):
+    reports = compiled_kernels(capability, "joint")
+    assert len({report["step"] for report in reports}) == 12
+    for report in reports:
+        if report["step"] in ("find_moments", "write_outputs", "find_gradient_sums", "write_input_gradient"):
+            assert report["tensor_cores"] and report["wide_loads"], report
+        assert report["stack"] <= 256 and report["shared"] <= 99 * 1024, report
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile them for the card at hand")
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_compile_with_wide_loads_and_fit_the_card(capability):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability)]
-    reports = [json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
+    reports = compiled_kernels(capability, "layers")
     assert len({report["step"] for report in reports}) == 7
     for report in reports:
         assert report["wide_loads"] or report["vector"] == 1 or report["step"] in ("rows_finish", "correct_shared"), (
@@ -101,10 +116,9 @@ def test_later_launches_go_straight_to_the_launcher(monkeypatch):
     )
     entry = {(3,): lambda *arguments, **options: calls.append("entry") or compiled}
     monkeypatch.setattr(runtime, "INTERPRETED", False)
-    monkeypatch.setattr(runtime, "normkit_kernel", entry)
     monkeypatch.setattr(runtime.Kernel, "direct", True)
     monkeypatch.setattr(_private, "current_gpu", lambda: 0)
-    kernel = runtime.Kernel("step", "variant", 4, torch.device("cuda", 0), ())
+    kernel = runtime.Kernel(entry, ("step", "variant"), 4, torch.device("cuda", 0), ())
     for addresses in (None, [16], [32], None):
         kernel.launch(3, "stream", ["tensor"], addresses, [7])
     direct = (3, 1, 1, "stream", "function", "metadata", None, None, None, 32, 7, "step", "variant")

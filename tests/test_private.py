@@ -75,6 +75,11 @@ def test_gradients_without_memory():
     assert _private.has_memory(torch.ones(1)) and not _private.has_memory(torch._efficientzerotensor(1))
 
 
+def test_writes_in_place_raise_the_version():
+    x = torch.ones(1)
+    assert _private.version(x) < _private.version(x.add_(1))
+
+
 def test_autocast_rules():
     assert _private.autocast_widens("layer", "cuda") and not _private.autocast_widens("batch", "cuda")
 

@@ -40,6 +40,20 @@ class Layout(NamedTuple):
         return self.total_rows * self.channels * self.span
 
 
+class Window(NamedTuple):
+    """Max pooling of channels-last images."""
+
+    images: int
+    channels: int
+    height: int
+    width: int
+    pooled_height: int
+    pooled_width: int
+    size: int
+    stride: int
+    padding: int
+
+
 class Job(NamedTuple):
     """All that a back end needs to plan a call. Types are names, such as "bfloat16"."""
 
@@ -59,6 +73,7 @@ class Job(NamedTuple):
     renorm: bool
     single_uses_running: bool
     sync: bool
+    forgets_input: bool = False  # the backward pass is not given x
 
     @property
     def extended(self) -> bool:
@@ -77,8 +92,8 @@ class Job(NamedTuple):
 
     @property
     def keeps_bits(self) -> bool:
-        """Whether the forward pass records the activation's gate, to spare saving the residual."""
-        return self.residual and self.activation in GATED_ACTIVATIONS
+        """Whether the forward pass records the activation's gate, to spare saving the residual or x."""
+        return (self.residual or self.forgets_input) and self.activation in GATED_ACTIVATIONS
 
     @property
     def keeps_residual(self) -> bool:

@@ -85,6 +85,11 @@ def batch_norm_state(layer: nn.Module) -> tuple[Any, ...]:
     return (None,) * 5
 
 
+def version(tensor: Tensor) -> int:
+    """Rises with every write in place."""
+    return tensor._version
+
+
 def dual_level() -> int:
     return forward_ad._current_level
 

@@ -54,7 +54,7 @@ def _agreement(model: nn.Module, images: Tensor) -> dict[str, Any]:
     return {"outputs": outputs_error, "gradients": gradients_error, "ok": ok}
 
 
-def _saved_bytes(step: Any) -> int:
+def saved_bytes(step: Any) -> int:
     """What the forward pass keeps for the backward pass, each storage counted once."""
     storages = {}
 
@@ -96,7 +96,7 @@ def run(
         for label, step in rivals.items():
             progress.set_description(f"first step: {label}")
             step()
-            memory[label] = _peak_bytes(step, target) if target.type == "cuda" else _saved_bytes(step)
+            memory[label] = _peak_bytes(step, target) if target.type == "cuda" else saved_bytes(step)
             progress.update()
         progress.set_description("comparing results")
         agreement = _agreement(original, images)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import functools
 import hashlib
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.extending import overload
 
-from normkit._cpu.call import Variant
+from normkit._cpu.call import CallType, Record, Variant
 from normkit._cpu.machine import FEATURES
 
 
@@ -59,7 +60,8 @@ def _pipeline(library: type) -> type:
     return Pipeline
 
 
-KERNEL_OPTIONS = {"error_model": "numpy", "pipeline_class": _pipeline(_KernelLibrary)}
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+_KERNEL_OPTIONS = {"error_model": "numpy", "pipeline_class": _pipeline(_KernelLibrary)}
 _PIECE_OPTIONS = {
     "error_model": "numpy",
     "pipeline_class": _pipeline(_PieceLibrary),
@@ -91,7 +93,7 @@ def by_variant(choose: Callable[[Variant], Any]) -> Any:
 @functools.cache
 def _source_digest() -> str:
     here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), here.parent / "_layout.py"]
+    sources = [*sorted(here.rglob("*.py")), here.parent / "_layout.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
@@ -109,6 +111,16 @@ def compile_cached(function: Any, signature: Any, decorator: Callable[..., Any],
     with contextlib.suppress(Exception):
         return decorator(signature, cache=True, **options)(named)
     return decorator(signature, **options)(named)
+
+
+@functools.cache
+def compiled_kernel(function: Any, record: Record, variant: Variant) -> Any:
+    """`function(call, steps, worker)`, callable with a packed record."""
+    signature = numba.void(CallType(variant, record), numba.int64, numba.int64)
+    compiled = compile_cached(function, signature, numba.cfunc, **_KERNEL_OPTIONS)
+    kernel: Any = _KERNEL(compiled.address)
+    kernel.address, kernel.compiled = compiled.address, compiled
+    return kernel
 
 
 def thread_count_reader() -> Callable[[], int]:

@@ -33,7 +33,11 @@ def write_output(
     call: Call, index: int, count: int, keep: Flags, bit: int, centre: Vector, scale: Vector, shift: Vector
 ) -> None:
     prefetch(call.x, index + call.write_ahead)
-    z = fma(load(call.x, index, count) - centre, scale, shift)
+    finish_output(call, index, count, keep, bit, fma(load(call.x, index, count) - centre, scale, shift))
+
+
+@piece
+def finish_output(call: Call, index: int, count: int, keep: Flags, bit: int, z: Vector) -> None:
     if call.adds_residual:
         prefetch(call.residual, index + call.reduce_ahead)
         z += load(call.residual, index, count)
@@ -55,7 +59,7 @@ def _gradient_from_input(call: Call, index: int, count: int, bit: int, z: Vector
     return activation_gradient(call, z, load(call.dy, index, count))
 
 
-_gradient = by_variant(lambda variant: _gradient_from_bits if variant.keeps_bits else _gradient_from_input)
+gradient_of_z = by_variant(lambda variant: _gradient_from_bits if variant.keeps_bits else _gradient_from_input)
 
 
 @piece
@@ -66,7 +70,7 @@ def read_gradient(
     prefetch(call.x, index + call.reduce_ahead)
     prefetch(call.dy, index + call.reduce_ahead)
     centred = load(call.x, index, count) - centre
-    dz = _gradient(call, index, count, bit, fma(centred, scale, shift))
+    dz = gradient_of_z(call, index, count, bit, fma(centred, scale, shift))
     if call.masked:
         dz, centred = where(keep, dz, 0.0), where(keep, centred, 0.0)
     if call.parks_gradient:
@@ -96,7 +100,7 @@ def write_gradient(
         prefetch(call.dz, index + call.reduce_ahead)
         dz = load(call.dz, index, count)
     else:
-        dz = _gradient(call, index, count, 0, fma(centred, scale, shift))
+        dz = gradient_of_z(call, index, count, 0, fma(centred, scale, shift))
     # With fixed statistics dx does not depend on x, even where x is infinite.
     dx = dz * scale if call.fixed else fma(dz, scale, fma(centred, slope, intercept))
     # Where dz was parked in dx, the lines are in cache already.

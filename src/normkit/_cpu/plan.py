@@ -3,13 +3,11 @@
 Nothing is checked here: callers pass dense arrays of the job's types and sizes, and keep them alive.
 """
 
-import ctypes
 import functools
 import threading
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 
 from normkit._cpu import kernels
@@ -17,15 +15,15 @@ from normkit._cpu.call import (
     CORRECT,
     FINISH,
     MERGE,
+    NORM,
     REDUCE,
     WRITE,
-    CallType,
     Variant,
     pack_backward,
     pack_forward,
     pack_plan,
 )
-from normkit._cpu.compiler import KERNEL_OPTIONS, compile_cached
+from normkit._cpu.compiler import compiled_kernel
 from normkit._cpu.machine import CONVERTS_FLOAT16, LANES
 from normkit._cpu.memory import BIT_SLACK
 from normkit._cpu.threads import run, usable_threads
@@ -33,22 +31,12 @@ from normkit._cpu.tiles import PARTIAL_SIZE, SUM_PLANES, TABLE_PLANES
 from normkit._cpu.tiling import choose_tiling
 from normkit._layout import Job
 
-_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 _ALL_STEPS = REDUCE | MERGE | CORRECT | WRITE | FINISH
 _COSTLY_ACTIVATIONS = ("silu", "gelu")
 
 
 def supports(*dtypes: str) -> bool:
     return CONVERTS_FLOAT16 or "float16" not in dtypes
-
-
-@functools.cache
-def compiled_kernel(direction: str, variant: Variant) -> Any:
-    signature = numba.void(CallType(variant), numba.int64, numba.int64)
-    compiled = compile_cached(getattr(kernels, direction), signature, numba.cfunc, **KERNEL_OPTIONS)
-    kernel: Any = _KERNEL(compiled.address)
-    kernel.address, kernel.compiled = compiled.address, compiled
-    return kernel
 
 
 class _WorkArea(threading.local):
@@ -67,7 +55,7 @@ class _WorkArea(threading.local):
 _work = _WorkArea()
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     """Whole vectors, and an odd number of them: planes a power of two apart would share cache sets."""
     return (-(-size // LANES) | 1) * LANES
 
@@ -80,7 +68,7 @@ class Plan:
         # Whether a tile's writing step must wait for the sums of other tiles or other ranks.
         self.two_passes = not job.fixed and (tiling.pieces > 1 or job.sync)
         self.bit_bytes = (job.layout.size + self.workers * BIT_SLACK) // 8 + 1 if job.keeps_bits else 0
-        self.parks_gradient = job.writes_dresidual or job.activation in _COSTLY_ACTIVATIONS
+        self.parks_gradient = job.writes_dresidual or job.keeps_bits or job.activation in _COSTLY_ACTIVATIONS
         self.one_entry = self.workers == 1 and not self.two_passes
         self.always_reduces = self.parks_gradient or not job.fixed
         self.tiles_write_parameters = tiling.order == "rows" and tiling.pieces > 1
@@ -97,9 +85,9 @@ class Plan:
             job.masked,
             job.centred,
         )
-        plane = _padded(tiling.width)
-        totals_plane = plane if self.tiles_write_parameters else _padded(job.layout.channels)
-        own_partials = _padded(tiling.tile_groups * PARTIAL_SIZE)
+        plane = padded(tiling.width)
+        totals_plane = plane if self.tiles_write_parameters else padded(job.layout.channels)
+        own_partials = padded(tiling.tile_groups * PARTIAL_SIZE)
         worker_stride = (TABLE_PLANES + SUM_PLANES) * plane + 2 * totals_plane + own_partials
         self.partials_start = self.workers * worker_stride
         shared = tiling.pieces * tiling.layout.statistics * PARTIAL_SIZE if self.two_passes else 0
@@ -119,12 +107,14 @@ class Plan:
 
     @functools.cached_property
     def forward_kernel(self) -> Any:
-        return compiled_kernel("forward", self.variant._replace(parks_gradient=False, writes_dresidual=False))
+        return compiled_kernel(
+            kernels.forward, NORM, self.variant._replace(parks_gradient=False, writes_dresidual=False)
+        )
 
     @functools.cached_property
     def backward_kernel(self) -> Any:
         variant = self.variant._replace(adds_residual=self.job.keeps_residual, running_dtype="float32")
-        return compiled_kernel("backward", variant)
+        return compiled_kernel(kernels.backward, NORM, variant)
 
     def forward(
         self,
@@ -158,6 +148,14 @@ class Plan:
             run(kernel, record, REDUCE | MERGE | CORRECT | WRITE, workers)
         if updates:
             kernel(record, FINISH, 0)
+
+    def track(self, addresses: tuple[int, ...], measures: bool, updates: bool, momentum: float | None) -> None:
+        """A forward pass without its output. Unless it `measures`, the statistics are given."""
+        work = _work.address if _work.size >= self.work_size else _work.reserve(self.work_size)
+        record = pack_forward(work, *addresses, updates, -1.0 if momentum is None else momentum, 1, 0) + self.record
+        if measures:
+            run(self.forward_kernel, record, REDUCE if self.two_passes else REDUCE | MERGE, self.workers)
+        self.forward_kernel(record, FINISH | (MERGE if measures and self.two_passes else 0), 0)
 
     def backward(self, addresses: tuple[int, ...], exchange: Callable[[np.ndarray], None] | None = None) -> None:
         """`addresses` are those of `pack_backward`. `exchange` adds the other ranks' sums to ours, in place."""

@@ -11,6 +11,12 @@ def available(device: Any) -> bool:
     return usable(device)
 
 
+def joint_steps() -> Any:
+    from normkit._gpu import joint
+
+    return joint
+
+
 def launcher(job: Any, device: Any) -> Any:
     from normkit._gpu.plan import ChannelPlan, RowPlan
 

@@ -5,7 +5,6 @@ A tile's shape depends on the channel count and on a few classes of size, never 
 
 import functools
 import math
-import operator
 import struct
 from typing import Any
 
@@ -17,6 +16,7 @@ from normkit._gpu import runtime
 from normkit._gpu.kernels import call
 from normkit._gpu.kernels.call import Variant
 from normkit._gpu.kernels.channels import TILES_A_WRITER
+from normkit._gpu.kernels.entry import normkit_kernel
 from normkit._gpu.kernels.statistics import MERGE_COLUMNS
 from normkit._layout import Job
 
@@ -30,15 +30,15 @@ WRITE, FINISH, CORRECT = call.WRITE.value, call.FINISH.value, call.CORRECT.value
 
 
 @functools.lru_cache(maxsize=256)
-def _bits(number: float) -> int:
+def float_bits(number: float) -> int:
     return int(struct.unpack("q", struct.pack("d", number))[0])
 
 
-def _ceil(a: int, b: int) -> int:
+def ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _power_of_two(size: int) -> int:
+def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
@@ -55,7 +55,7 @@ class _Plan:
         self.widest_vector, self.tile_size = max(16 // item, 4), TILE_BYTES // item
         self.programs = PROGRAMS_A_MULTIPROCESSOR * runtime.multiprocessors(device)
         self.tickets = runtime.tickets_of(device)
-        self.finishers = _ceil(job.layout.channels, MERGE_COLUMNS.value)
+        self.finishers = ceil(job.layout.channels, MERGE_COLUMNS.value)
         settings = {
             call.UNBIASED: job.unbiased,
             call.AVERAGED: job.averaged,
@@ -82,7 +82,7 @@ class _Plan:
     def sizes(self) -> tuple[int, ...]:
         layout = self.job.layout
         sizes = (layout.blocks, layout.rows, layout.extra_rows, layout.groups, layout.members, layout.span)
-        return _bits(self.job.eps), _bits(self.job.negative_slope), *sizes, self.unit, self.splits, self.share
+        return float_bits(self.job.eps), float_bits(self.job.negative_slope), *sizes, self.unit, self.splits, self.share
 
     def _kernel(self, step: str, launches: "_Launches") -> runtime.Kernel:
         job, (tile, warps) = self.job, self.tile(step)
@@ -104,13 +104,15 @@ class _Plan:
             has_running=running,
             **tile,
         )
-        return runtime.kernel_for(step, variant, warps, self.device, tuple(t.dtype for t in launches.tensors))
+        return runtime.kernel_for(
+            normkit_kernel, (step, variant), warps, self.device, tuple(t.dtype for t in launches.tensors)
+        )
 
     def start_forward(self, tensors: tuple[Any, ...], scratch: int, momentum: Any, renorm: Any) -> "_Launches":
         x, _, _, _, bits, gamma, beta, _, mean, _, counter = tensors
         key = (False, bits is not None, gamma is not None, beta is not None, mean is not None, counter is not None)
         r_max, d_max = renorm or (1.0, 0.0)
-        numbers = (_bits(-1.0 if momentum is None else momentum), _bits(r_max), _bits(d_max))
+        numbers = (float_bits(-1.0 if momentum is None else momentum), float_bits(r_max), float_bits(d_max))
         flags = self.flags + (0 if counter is None else call.COUNTS_BATCHES.value)
         return _Launches(self, key, (*tensors, x, x), scratch, flags, numbers)
 
@@ -145,10 +147,7 @@ class _Launches:
         self.tensors += (self.partials, tickets)
         if tensors[10] is None:
             self.tensors[10] = plan.tickets.no_counter
-        addresses = [tensor.data_ptr() for tensor in self.tensors]
-        if 0 in addresses:
-            raise RuntimeError("a tensor's storage has been freed; gather sharded parameters before using the layer")
-        self.addresses = None if functools.reduce(operator.or_, addresses) % 16 else addresses
+        self.addresses = runtime.aligned_addresses(self.tensors)
 
     def run(self, step: str, programs: int, steps: int = 0, finishers: int = 0) -> None:
         plan = self.plan
@@ -166,29 +165,29 @@ class ChannelPlan(_Plan):
         channels, positions = layout.channels, (layout.rows + layout.extra_rows) * layout.span
         last = layout.span == 1
         if last:
-            vector, tile_channels = math.gcd(channels, self.widest_vector), min(64, _power_of_two(channels))
+            vector, tile_channels = math.gcd(channels, self.widest_vector), min(64, power_of_two(channels))
             tile_positions = self.tile_size // tile_channels
         else:
             vector = next(size for size in (self.widest_vector, 4, 1) if layout.span % size == 0)
-            tile_channels = min(32 if positions <= 128 else 8, _power_of_two(channels))
+            tile_channels = min(32 if positions <= 128 else 8, power_of_two(channels))
             tile_positions = min(self.tile_size, 2048) // tile_channels
         packs_channels = last and channels % 8 == 0
         # Whole groups, which start on a vector and on a byte of gate bits.
         grain = math.lcm(layout.members, 8 if packs_channels else vector if last else 1)
         self.unit = min(max(tile_channels // grain, 1) * grain, channels)
-        units = layout.blocks * _ceil(channels, self.unit)
+        units = layout.blocks * ceil(channels, self.unit)
         splits = max(1, min(self.programs // units, positions // (tile_positions * TILES_A_REDUCER)))
-        self.share = _ceil(positions, splits * tile_positions) * tile_positions
-        self.splits = _ceil(positions, self.share)
+        self.share = ceil(positions, splits * tile_positions) * tile_positions
+        self.splits = ceil(positions, self.share)
         assert self.splits == 1 or units <= runtime.MOST_TICKETS
         self.reducers = units * self.splits
-        stretches = _ceil(positions, tile_positions * TILES_A_WRITER.value)
-        self.writers = layout.blocks * stretches * _ceil(channels, tile_channels)
+        stretches = ceil(positions, tile_positions * TILES_A_WRITER.value)
+        self.writers = layout.blocks * stretches * ceil(channels, tile_channels)
         # A program that reduces a whole unit writes it too, while it is in cache.
         self.one_pass = self.splits == 1 and not job.sync
         self.partial_size = call.PARTIAL_PLANES * layout.blocks * self.splits * channels
         if job.keeps_bits:
-            eights = (layout.blocks - 1) * _ceil(layout.rows * layout.span, 8) + _ceil(positions, 8)
+            eights = (layout.blocks - 1) * ceil(layout.rows * layout.span, 8) + ceil(positions, 8)
             self.bit_bytes = layout.size // 8 if packs_channels else eights * channels
         self.tile_fields = {
             "channels_last": last,
@@ -224,6 +223,16 @@ class ChannelPlan(_Plan):
             launches.run("correct_shared", self.finishers)
         launches.run("write", finishers + self.writers, 0, finishers)
 
+    def track(self, x: Tensor | None, statistics: Tensor, running: Any) -> None:
+        """Update the running statistics, from the moments of x or from those given."""
+        tensors = (statistics if x is None else x, *[None] * 6, statistics, *running[:3])
+        launches = self.start_forward(tensors, 0 if x is None else self.partial_size, running.momentum, None)
+        if x is not None:
+            launches.run("reduce", self.reducers)
+        if running.updates:
+            finishers = 1 if running.momentum is None else self.finishers
+            launches.run("write", finishers, 0, finishers)
+
     def backward(self, tensors: tuple[Any, ...], exchange: Any) -> None:
         finishers = 0 if tensors[10] is None and tensors[11] is None else self.finishers
         reduces = finishers or not self.job.fixed
@@ -243,18 +252,18 @@ class RowPlan(_Plan):
         super().__init__(job, device)
         rows, self.length = job.layout.blocks, job.layout.members
         self.whole = self.length <= LONGEST_WHOLE_ROW
-        self.bit_bytes = rows * _ceil(self.length, 8) if job.keeps_bits else 0
-        self.forward_programs = _ceil(rows, self.shape("rows_forward")[0])
+        self.bit_bytes = rows * ceil(self.length, 8) if job.keeps_bits else 0
+        self.forward_programs = ceil(rows, self.shape("rows_forward")[0])
         tile_rows, tile_columns = self.shape("rows_backward")
         splits = max(1, min(self.programs, rows // (tile_rows * TILES_A_REDUCER))) if self.whole else 1
-        self.share = _ceil(rows, splits * tile_rows) * tile_rows
-        self.splits = _ceil(rows, self.share)
-        self.backward_programs = self.splits * _ceil(self.length, tile_columns)
+        self.share = ceil(rows, splits * tile_rows) * tile_rows
+        self.splits = ceil(rows, self.share)
+        self.backward_programs = self.splits * ceil(self.length, tile_columns)
 
     def shape(self, step: str) -> tuple[int, int]:
         if not self.whole:
             return (32, 64) if step == "rows_backward" else (1, min(4096, LONGEST_WHOLE_ROW))
-        columns = max(_power_of_two(self.length), 8)
+        columns = max(power_of_two(self.length), 8)
         return max(2048 // columns, 1), columns
 
     def tile(self, step: str) -> tuple[dict[str, Any], int]:

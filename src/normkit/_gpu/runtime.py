@@ -1,6 +1,7 @@
 """Launching. The only file that depends on how a Triton version, or PyTorch's CUDA layer, works inside."""
 
 import functools
+import operator
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +11,6 @@ import triton
 from torch import Tensor
 
 from normkit import _private
-from normkit._gpu.kernels.call import Variant
-from normkit._gpu.kernels.entry import normkit_kernel
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 MOST_TICKETS = 4096
@@ -53,6 +52,14 @@ def current_stream(device: torch.device) -> int:
     return 0 if INTERPRETED else _private.current_gpu_stream(device.index)
 
 
+def aligned_addresses(tensors: Sequence[Tensor]) -> list[int] | None:
+    """None unless all are multiples of 16."""
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    if 0 in addresses:
+        raise RuntimeError("a tensor's storage has been freed; gather sharded parameters before using the layer")
+    return None if functools.reduce(operator.or_, addresses) % 16 else addresses
+
+
 class Kernel:
     """One compiled step, for arrays of fixed types on one device.
 
@@ -62,8 +69,10 @@ class Kernel:
 
     direct = True  # False once this Triton's launcher has refused our arguments
 
-    def __init__(self, step: str, variant: Variant, warps: int, device: torch.device, dtypes: tuple[Any, ...]) -> None:
-        self.constants, self.device = (step, variant), device
+    def __init__(
+        self, function: Any, constants: tuple[Any, ...], warps: int, device: torch.device, dtypes: Any
+    ) -> None:
+        self.function, self.constants, self.device = function, constants, device
         # Left alone, the merging code takes so many registers that only one program fits a multiprocessor.
         self.options = {"num_warps": warps, "maxnreg": 128}
         self.compiled: Any = None
@@ -76,10 +85,9 @@ class Kernel:
         addresses: Sequence[int] | None,
         integers: Sequence[int],
     ) -> None:
-        """`addresses` is None unless all are multiples of 16."""
         compiled = self.compiled
         if INTERPRETED:
-            normkit_kernel[(programs,)](*tensors, *integers, *self.constants)
+            self.function[(programs,)](*tensors, *integers, *self.constants)
         elif _private.current_gpu() != self.device.index:
             with torch.cuda.device(self.device):
                 self.launch(programs, stream, tensors, addresses, integers)
@@ -91,7 +99,7 @@ class Kernel:
                 Kernel.direct = False
                 self.launch(programs, stream, tensors, addresses, integers)
         else:
-            compiled = normkit_kernel[(programs,)](*tensors, *integers, *self.constants, **self.options)
+            compiled = self.function[(programs,)](*tensors, *integers, *self.constants, **self.options)
             self.compiled = self.compiled if addresses is None else compiled
 
 

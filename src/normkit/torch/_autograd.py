@@ -1,6 +1,7 @@
 """The kernels as an autograd function. Derivatives beyond the first come from the formulas."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -53,24 +54,34 @@ def _differentiable_backward(
     passes: Passes, saved: tuple[Any, ...], any_bias: Tensor | None, group: Any, dy: Tensor, needed: tuple[bool, ...]
 ) -> list[Tensor | None]:
     x, weight, bias, residual, mask, statistics, _ = saved
-    job, norm, keep_graph = passes.job, passes.norm, torch.is_grad_enabled()
+    job, norm = passes.job, passes.norm
     if job.keeps_bits:
         # Only the kernels know where each bit lies. For dy = 1 they give the activation's slope.
         with torch.no_grad():
             slopes: Any = passes.backward(torch.ones_like(x), saved, False, False, group)[3]
         dy, norm = dy * slopes, norm._replace(activation=None)
     mask = None if mask is None else mask.permute(_layout.inverse(passes.order))
-    with torch.enable_grad():
-        # What was not saved does not affect any gradient.
-        bias = any_bias if bias is None else bias
-        if job.residual and residual is None:
-            residual = torch.zeros_like(x, requires_grad=True)
-        # Aliases, so that one tensor given twice still gets two separate gradients.
-        x = x.view_as(x)
-        weight, bias, residual = (None if t is None else t.view_as(t) for t in (weight, bias, residual))
+    # What was not saved does not affect any gradient.
+    bias = any_bias if bias is None else bias
+    if job.residual and residual is None:
+        residual = torch.zeros_like(x, requires_grad=True)
+
+    def formula(x: Tensor, weight: Any, bias: Any, residual: Any) -> Tensor:
         operands = Operands(x, weight, bias, residual, mask)
         z, _ = _portable.affine(job, passes.order, operands, _running_as_used(job, statistics, group))
-        y = _portable.finish(norm, z, residual, mask).to(x.dtype)
-    wanted = [tensor for tensor, need in zip(operands[:4], needed, strict=False) if need and tensor is not None]
-    gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=keep_graph))
-    return [next(gradients) if need else None for need in needed[:4]]
+        return _portable.finish(norm, z, residual, mask).to(x.dtype)
+
+    return differentiate(formula, (x, weight, bias, residual), needed, dy)
+
+
+def differentiate(
+    function: Callable[..., Tensor], inputs: Sequence[Any], needed: Sequence[bool], dy: Tensor
+) -> list[Tensor | None]:
+    """A backward pass by autograd, which can itself be differentiated."""
+    with torch.enable_grad():
+        # Aliases, so that one tensor given twice still gets two separate gradients.
+        inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        y = function(*inputs)
+    wanted = [tensor for tensor, need in zip(inputs, needed, strict=False) if need]
+    gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=torch.is_grad_enabled()))
+    return [next(gradients) if need else None for need in needed[: len(inputs)]]

@@ -10,6 +10,7 @@ from torch import Tensor
 from normkit import _private
 from normkit._cpu.plan import Plan
 from normkit._layout import Job
+from normkit.torch._operands import Running
 
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
@@ -28,6 +29,10 @@ def _empty_on_huge_pages(shape: tuple[int, ...], strides: tuple[int, ...], dtype
 
 def _freed() -> int:
     raise RuntimeError("a tensor's storage has been freed; gather sharded parameters before using the layer")
+
+
+def address_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr() or _freed()
 
 
 class CpuLauncher:
@@ -56,6 +61,11 @@ class CpuLauncher:
             0 if counter is None else counter.data_ptr(),
         )
         self.plan.forward(addresses, updates, momentum, renorm, exchange)
+
+    def track(self, x: Tensor | None, statistics: Tensor, running: Running) -> None:
+        """Update the running statistics, from the moments of x or from those given."""
+        tensors = (x, *[None] * 6, statistics, *running[:3])
+        self.plan.track(tuple(map(address_of, tensors)), x is not None, running.updates, running.momentum)
 
     def backward(self, tensors: tuple[Any, ...], exchange: Any) -> None:
         x, dx, residual, mask, bits, weight, bias, statistics, dy, dz, dweight, dbias = tensors

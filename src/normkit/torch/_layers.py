@@ -202,32 +202,31 @@ class BatchNorm(Tracking):
     def _group(self) -> Any:
         """The process group whose ranks form one batch, or None."""
         distributed = torch.distributed
-        if not (self.training and distributed.is_available() and distributed.is_initialized()):
+        if not (self._synchronized and self.training and distributed.is_available() and distributed.is_initialized()):
             return None
         group = getattr(self, "process_group", None) or distributed.group.WORLD
         return group if distributed.get_world_size(group) > 1 else None
 
     def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
         self._check_input_dim(x)
+        norm, running = self._settings_of_call(activation, slope)
+        if norm.fixed and self._stock_strides and not (_is_compiling() or self._small or _settings.BACKEND != "auto"):
+            self.__dict__["_small"] = SmallInference(x.dim())
+        return self._run(norm, x, residual, mask, running)
+
+    def _settings_of_call(self, activation: str | None, slope: float) -> tuple[Norm, Running]:
         mean, variance, counter = self._statistics()
         if not self.training and mean is not None:
-            if self._stock_strides and not (_is_compiling() or self._small or _settings.BACKEND != "auto"):
-                self.__dict__["_small"] = SmallInference(x.dim())
-            norm, running = Norm("batch", self.eps, activation, slope, True), Running(mean, variance)
-        else:
-            if not _is_compiling():
-                self.__dict__.pop("_small", None)  # the kernels write the statistics unseen
-            group, renorm, ghost_size = (self._group() if self._synchronized else None, self.renorm, self.ghost_size)
-            options = (self.unbiased_running_var, ghost_size, renorm is not None, self.allow_single)
-            norm = Norm(
-                "batch", self.eps, activation, slope, False, 1, (), *options, group is not None and not ghost_size
-            )
-            if mean is None or not self.track_running_stats:
-                running = Running(group=group if norm.sync else None)
-            else:
-                momentum = 0.0 if counter is None and self.momentum is None else self.momentum
-                running = Running(mean, variance, counter, True, momentum, renorm, group)
-        return self._run(norm, x, residual, mask, running)
+            return Norm("batch", self.eps, activation, slope, True), Running(mean, variance)
+        if not _is_compiling():
+            self.__dict__.pop("_small", None)  # the kernels write the statistics unseen
+        group, renorm, ghost_size = (self._group() if self._synchronized else None, self.renorm, self.ghost_size)
+        options = (self.unbiased_running_var, ghost_size, renorm is not None, self.allow_single)
+        norm = Norm("batch", self.eps, activation, slope, False, 1, (), *options, group is not None and not ghost_size)
+        if mean is None or not self.track_running_stats:
+            return norm, Running(group=group if norm.sync else None)
+        momentum = 0.0 if counter is None and self.momentum is None else self.momentum
+        return norm, Running(mean, variance, counter, True, momentum, renorm, group)
 
 
 class BatchNorm1d(BatchNorm, nn.BatchNorm1d):

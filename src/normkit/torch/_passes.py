@@ -67,20 +67,20 @@ class _EmptyLauncher:
             exchange(tensors[7].new_zeros(self.job.layout.groups, 2))
 
 
+def on_triton(device: torch.device) -> bool:
+    return device.type == "cuda" or _settings.BACKEND == "triton"
+
+
 def kernels_exist(device: torch.device, *dtypes: str) -> bool:
     if _settings.BACKEND == "reference" or device.type not in ("cpu", "cuda"):
         return False
-    if device.type == "cuda" or _settings.BACKEND == "triton":
-        return _gpu.available(device)
-    return supports(*dtypes)
+    return _gpu.available(device) if on_triton(device) else supports(*dtypes)
 
 
-def _launcher(job: Job, device: torch.device, threads: int) -> Any:
+def launcher_for(job: Job, device: torch.device, threads: int) -> Any:
     if job.layout.size == 0:
         return _EmptyLauncher(job, device)
-    if device.type == "cuda" or _settings.BACKEND == "triton":
-        return _gpu.launcher(job, device)
-    return CpuLauncher(job, threads)
+    return _gpu.launcher(job, device) if on_triton(device) else CpuLauncher(job, threads)
 
 
 def _dense(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Any, ...]:
@@ -116,7 +116,7 @@ class Passes:
             masked=mask is not None,
             running=running.mean is not None,
         )
-        self.launcher = _launcher(self.job, x.device, threads)
+        self.launcher = launcher_for(self.job, x.device, threads)
         self.arranges = self.copies_x or self.copies_parameters or mask is not None
         self.copies_residual = residual is not None and not self.in_layout(residual)
         self.adds_residual, self.writes_dresidual = self.job.residual, self.job.writes_dresidual

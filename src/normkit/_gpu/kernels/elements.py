@@ -93,23 +93,33 @@ def _before_activation(call, place, centred, scale, shift, V: tl.constexpr):
 
 @triton.jit
 def write_output(call, place, centre, scale, shift, V: tl.constexpr):
-    z = _before_activation(call, place, read(call.x, place, V) - centre, scale, shift, V)
+    finish_output(call, place, _before_activation(call, place, read(call.x, place, V) - centre, scale, shift, V), V)
+
+
+@triton.jit
+def finish_output(call, place, z, V: tl.constexpr):
     if V.uses_bits:
         tl.store(call.bits + place.byte_offsets, _pack(gate_closed(z, V), V), place.bytes_inside)
     _write(call.out, place, activate(z, real(call.negative_slope, V), V), V)
 
 
 @triton.jit
+def gradient_of_z(call, place, z, dy, V: tl.constexpr):
+    """With gate bits, z is not looked at."""
+    negative_slope = real(call.negative_slope, V)
+    if V.uses_bits:
+        closed = _unpack(tl.load(call.bits + place.byte_offsets, place.bytes_inside, 0), V)
+        return through_gate(closed, dy, negative_slope, V)
+    else:
+        return activation_gradient(z, dy, negative_slope, V)
+
+
+@triton.jit
 def read_gradient(call, place, centre, scale, shift, V: tl.constexpr):
     """dz and x - centre, both 0 wherever the position does not count."""
     centred = tl.where(place.counted, read(call.x, place, V) - centre, 0)
-    dy, negative_slope = read(call.first, place, V), real(call.negative_slope, V)
-    if V.uses_bits:
-        closed = _unpack(tl.load(call.bits + place.byte_offsets, place.bytes_inside, 0), V)
-        dz = through_gate(closed, dy, negative_slope, V)
-    else:
-        dz = activation_gradient(_before_activation(call, place, centred, scale, shift, V), dy, negative_slope, V)
-    return tl.where(place.counted, dz, 0), centred
+    z = _before_activation(call, place, centred, scale, shift, V)
+    return tl.where(place.counted, gradient_of_z(call, place, z, read(call.first, place, V), V), 0), centred
 
 
 @triton.jit

@@ -66,6 +66,7 @@ class Row(NamedTuple):
     kind: str
     fused: str  # empty if nothing is
     note: str
+    joint: str  # the steps with a neighbouring layer that large inputs take
 
 
 class Explanation(list[Row]):
@@ -74,8 +75,8 @@ class Explanation(list[Row]):
     def __str__(self) -> str:
         from tabulate import tabulate
 
-        rows = [(row.layer or "(model)", row.kind, row.fused or "-", row.note) for row in self]
-        return tabulate(rows, headers=("layer", "type", "fused with", "note"), disable_numparse=True)
+        rows = [(row.layer or "(model)", row.kind, row.fused or "-", row.joint, row.note) for row in self]
+        return tabulate(rows, headers=("layer", "type", "fused with", "joint steps", "note"), disable_numparse=True)
 
     __repr__ = __str__
 
@@ -111,5 +112,6 @@ def explain(model: nn.Module) -> Explanation:
         else:
             note = min((outcome.reason for outcome in possible.outcomes[module]), default="")
             note = note or _why_unseen(model, name, module)
-        rows.append(Row(name, type(module).__name__, " or ".join(dict.fromkeys(o.fused for o in fused)), note))
+        joint = "; ".join(sorted(now.joints[module] - {""}))
+        rows.append(Row(name, type(module).__name__, " or ".join(dict.fromkeys(o.fused for o in fused)), note, joint))
     return rows

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from normkit import _private
+from normkit.torch._convert.joining import JoiningScope
 from normkit.torch._convert.scope import TWINS, Scope, run_in_turn
 from normkit.torch._convert.source import rewritten
 from normkit.torch._convert.twins import handwritten_twin
@@ -61,7 +62,8 @@ def _fused_forward(original: Any, twin: Any, methods: tuple[Any, ...], fuses: bo
             return type(self).forward(self, *arguments, **keywords)
         if only_fuses and arguments and not self.training and too_small_to_fuse(arguments[0]):
             return original(self, *arguments, **keywords)
-        scope = Scope(self, fuses)
+        joins = fuses and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        scope = (JoiningScope if joins else Scope)(self, fuses)
         return scope.settle(twin(self, scope, *arguments, **keywords))
 
     # The compiler limits recompilations per code object, so each class gets its own.

@@ -24,10 +24,15 @@ TWINS = "normkit_twins"
 class Held:
     """`norm(x) + residual`, not computed yet. `run(x, **fused)` computes it."""
 
-    def __init__(self, owner: nn.Module, run: Callable[..., Tensor], x: Any) -> None:
+    residual: Any = None
+    result: Any = None
+    # For the joint steps.
+    activation: Activation | None = None
+    like: Any = None  # the result's shape, strides and type, where they are not x's
+
+    def __init__(self, owner: nn.Module, run: Callable[..., Tensor], x: Any, is_open: bool) -> None:
         self.owner, self.run, self.x = owner, run, x
-        self.residual: Any = None
-        self.result: Any = None
+        self.is_open = is_open  # whether what follows may still be fused
 
 
 class Scope:
@@ -47,13 +52,32 @@ class Scope:
         if not (self.fuses and self.is_tensor(x)):
             self.flush()
             return self.opaque(run, x)
-        held = Held(owner, run, x)
+        return self.wait(owner, run, x)
+
+    def hold_scaled(self, layer: Any, eps: float, x: Any, promotes: bool) -> Held | None:
+        """Holds a frozen norm whose scale can go into the convolution before it. Only `JoiningScope` can."""
+        return None
+
+    def wait(self, owner: nn.Module, run: Callable[..., Tensor], x: Any, is_open: bool = True) -> Held:
+        held = Held(owner, run, x, is_open)
         self.held.append(held)
         return held
 
-    def compute(self, held: Held, activation: Activation | None = None) -> Any:
+    def release(self, held: Held) -> Any:
         self.held = [] if len(self.held) == 1 else [other for other in self.held if other is not held]
-        x, residual, held.x, held.residual = held.x, held.residual, None, None
+        held.x, held.residual, held.is_open = None, None, False
+        return held.result
+
+    def read(self, module: Any, x: Any) -> Any:
+        """Runs one of `known.READERS`."""
+        return module.forward(x if type(x) is not Held else self.value(x))
+
+    def activate(self, held: Held, activation: Activation) -> Any:
+        return self.compute(held, activation)
+
+    def compute(self, held: Held, activation: Activation | None = None) -> Any:
+        x, residual, activation = held.x, held.residual, activation or held.activation
+        self.release(held)
         if activation is None:
             held.result = held.run(x, residual=residual)
         else:
@@ -76,21 +100,17 @@ class Scope:
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, Tensor) and not value.is_nested
 
-    def can_add(self, held: Any, other: Any) -> bool:
+    def can_add(self, held: Held, other: Any) -> bool:
         """Whether the sum would have the norm's own shape, type and strides."""
         x = held.x
         if type(other) is not Tensor or type(x) is not Tensor or other.is_nested or other.is_sparse:
             return False
-        return (
-            other.shape == x.shape
-            and other.stride() == x.stride()
-            and other.dtype == x.dtype
-            and other.device == x.device
-        )
+        like = held.like or (x.shape, x.stride(), x.dtype)
+        return (other.shape, other.stride(), other.dtype) == like and other.device == x.device
 
     def add(self, left: Any, right: Any, in_place: bool) -> Any:
-        left_open = type(left) is Held and left.result is None and left.residual is None
-        right_open = type(right) is Held and right.result is None and right.residual is None
+        left_open = type(left) is Held and left.is_open and left.residual is None
+        right_open = type(right) is Held and right.is_open and right.residual is None
         # `left += right` must reach the aliases of a real left, but a held one has none.
         if left_open or (right_open and not in_place):
             held, other = (left, self.value(right)) if left_open else (right, self.value(left))
@@ -100,18 +120,16 @@ class Scope:
         return self.opaque(operator.iadd if in_place else operator.add, self.settle(left), self.value(right))
 
     def method(self, x: Any, name: str) -> Any:
-        if type(x) is Held and x.result is None:
-            return self.compute(x, Activation("relu"))
+        if type(x) is Held and x.is_open:
+            return self.activate(x, Activation("relu"))
         return self.opaque(_call_method, self.settle(x), name)
 
     def call(self, function: Any, x: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        is_open = type(x) is Held and x.result is None
+        is_open = type(x) is Held and x.is_open
         if isinstance(function, nn.Module):
             if _private.has_stock_call(function) if self.ignores_hooks else _private.is_plain_call(function):
-                if type(function) in known.READERS and "forward" not in function.__dict__:
-                    return self.opaque(
-                        function.forward, x if type(x) is not Held else self.value(x), *arguments, **keywords
-                    )
+                if type(function) in known.READERS and not (arguments or keywords or "forward" in function.__dict__):
+                    return self.read(function, x)
                 twins = self.twins_of(function)
                 if twins is not None:
                     return self.enter(function, twins[type(function).forward], x, arguments, keywords)
@@ -127,7 +145,7 @@ class Scope:
         elif isinstance(function, FunctionType | BuiltinFunctionType):
             activation = known.function_activation(function, arguments, keywords) if is_open else None
             if activation is not None:
-                return self.compute(x, activation)
+                return self.activate(x, activation)
             if function in known.NORM_FUNCTIONS and isinstance(self.owner, nn.LayerNorm | nn.GroupNorm | nn.RMSNorm):
                 return self.hold(self.owner, _bound(known.NORM_FUNCTIONS[function], arguments, keywords), x)
         return self.opaque(function, self.settle(x), *arguments, **keywords)
@@ -140,7 +158,7 @@ class Scope:
             return self.enter(module, run_in_turn, x, (), {})
         activation = known.module_activation(module) if is_open else None
         if activation is not None:
-            return self.compute(x, activation)
+            return self.activate(x, activation)
         return x if self.passes_through(module) else self.opaque(module, self.settle(x))
 
     def passes_through(self, module: nn.Module) -> bool:

@@ -17,11 +17,13 @@ from torch import nn
 from normkit import _private
 from normkit.torch._convert import install, known, swap
 from normkit.torch._convert.frozen import is_frozen_class
+from normkit.torch._convert.joining import is_waiting_convolution
 from normkit.torch._convert.known import Activation
 from normkit.torch._convert.rewrite import ITERATING_FUNCTIONS, ITERATING_METHODS, NESTED, SCOPE
 from normkit.torch._convert.scope import Held, Scope
 from normkit.torch._convert.source import Rewritten, rewritten
 from normkit.torch._convert.twins import handwritten_twin
+from normkit.torch._joint import rules
 
 _MOST_DEPTH = 40
 _MOST_TURNS = 256
@@ -153,23 +155,71 @@ class _DryScope(Scope):
         self.passed: dict[Held, list[tuple[nn.Module, Any]]] = {}  # the frames that ran while it was held
         self.notes: dict[Held, str] = {}
         self.doing = "the module returns it"
+        self.branches = False  # whether a convolution that can take a branch's sum ran since the last sum
 
-    def hold(self, owner: nn.Module, run: Callable[..., Any], x: Any) -> Any:
-        self.doing = "another norm follows"
-        held = super().hold(owner, run, x)
+    def wait(self, owner: nn.Module, run: Any, x: Any, is_open: bool = True) -> Held:
+        held = super().wait(owner, run, x, is_open)
         self.passed[held] = self.stack[-1:]
         return held
 
+    def join(self, step: str, layer: Any, held: Held, convolution: nn.Module | None = None) -> None:
+        """Notes a joint step. The device and the mode may change, so it is prepared for in all."""
+        if (step == "scaled weights") == (is_frozen_class(layer) or not layer.training):
+            self.survey.joints[layer].add(rules.describe(step, layer.weight.device, convolution))
+        self.need(self.passed[held] + self.stack[-1:])
+
+    def need(self, frames: list[tuple[nn.Module, Any]]) -> None:
+        for module, function in frames:
+            self.survey.needed[module].add(function)
+
+    def hold(self, owner: nn.Module, run: Callable[..., Any], x: Any) -> Any:
+        self.doing = "another norm follows"
+        if is_waiting_convolution(x) and rules.is_plain_layer(owner):
+            if rules.covariance_suits(x.owner) and rules.has_plain_options(owner):
+                self.join("covariance", owner, x, x.owner)
+            self.hold_scaled(owner, 0.0, x, promotes=False)
+        return super().hold(owner, run, x)
+
+    def hold_scaled(self, layer: Any, eps: float, x: Any, promotes: bool) -> None:
+        if is_waiting_convolution(x) and rules.scaling_suits(x.owner):
+            self.join("scaled weights", layer, x)
+
+    def read(self, module: Any, x: Any) -> Any:
+        before_pooling = type(x) is Held and x.activation is not None and x.result is None
+        if before_pooling and type(module) is nn.MaxPool2d and rules.square_window(module):
+            self.join("pooling", x.owner, x)
+        self.value(x)
+        if type(module) is not nn.Conv2d:
+            return UNKNOWN
+        self.branches = self.branches or rules.branch_suits(module)
+        return self.wait(module, None, UNKNOWN, is_open=False)
+
+    def activate(self, held: Held, activation: Activation) -> Any:
+        added, plain = (
+            held.residual is not None,
+            rules.is_plain_layer(held.owner) and rules.has_plain_options(held.owner),
+        )
+        if added and plain and self.branches:
+            self.join("branch sum", held.owner, held)
+        self.branches = self.branches and not added
+        self.compute(held, activation)
+        if added or not (plain and rules.never_falls(*activation)):
+            return UNKNOWN
+        before_pooling = self.wait(held.owner, None, UNKNOWN, is_open=False)
+        before_pooling.activation = activation
+        return before_pooling
+
     def compute(self, held: Held, activation: Activation | None = None) -> Any:
-        self.held = [other for other in self.held if other is not held]
+        held.result = UNKNOWN
+        if not held.is_open:
+            return self.release(held)
         steps = ["add"] * (held.residual is not None) + ([activation.name] if activation else [])
+        self.release(held)
         self.survey.outcomes[held.owner].add(
             Outcome(" + ".join(steps), self.notes.get(held, "") if steps else self.doing)
         )
         if steps or swap.has_own_forward(held.owner):
-            for module, function in self.passed[held] if steps else self.passed[held][:1]:
-                self.survey.needed[module].add(function)
-        held.result = UNKNOWN
+            self.need(self.passed[held] if steps else self.passed[held][:1])
         return UNKNOWN
 
     def note_frame(self) -> None:
@@ -254,6 +304,7 @@ class Survey:
         self.installed_only, self.ignores_hooks = installed_only, ignores_hooks
         self.outcomes: dict[nn.Module, set[Outcome]] = defaultdict(set)
         self.needed: dict[nn.Module, set[Any]] = defaultdict(set)  # the functions of each module that take part
+        self.joints: dict[nn.Module, set[str]] = defaultdict(set)
         self.entered: set[nn.Module] = set()
         self.has_norm: dict[nn.Module, bool] = {}
         for module in model.modules():

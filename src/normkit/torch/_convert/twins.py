@@ -19,13 +19,15 @@ def _norm_then_activation(self: Any, scope: Scope, x: Any) -> Any:
 @functools.cache
 def _frozen_twin(fixed_eps: float | None, activates: bool) -> Any:
     def twin(self: Any, scope: Scope, x: Any) -> Any:
-        x = scope.value(x)
-        if isinstance(x, Tensor):
-            if not frozen.fits(self, x):
-                return scope.opaque(type(self).forward, self, scope.settle(x))
-            x = with_stock_strides(x.to(torch.promote_types(x.dtype, self.weight.dtype)))
-        run = functools.partial(frozen.normalize, self, self.eps if fixed_eps is None else fixed_eps)
-        held = scope.hold(self, run, x)
+        eps = self.eps if fixed_eps is None else fixed_eps
+        held = scope.hold_scaled(self, eps, x, promotes=True)
+        if held is None:
+            x = scope.value(x)
+            if isinstance(x, Tensor):
+                if not frozen.fits(self, x):
+                    return scope.opaque(type(self).forward, self, scope.settle(x))
+                x = with_stock_strides(x.to(torch.promote_types(x.dtype, self.weight.dtype)))
+            held = scope.hold(self, functools.partial(frozen.normalize, self, eps), x)
         return scope.call(self.act, scope.call(self.drop, held)) if activates else held
 
     return twin

@@ -1,0 +1,1 @@
+"""Kernels for the steps that join BatchNorm with a neighbouring layer."""

@@ -1,0 +1,133 @@
+"""Small models that take the joint steps, and a way to run those on small inputs."""
+
+import collections
+import copy
+
+import torch
+from models import randomized
+from torch import nn
+
+import normkit.torch as nk
+from normkit.torch._convert import joining
+from normkit.torch._joint import frozen, rules
+
+STEPS = {
+    "covariance": joining.Covariance,
+    "pooling": joining.Pooling,
+    "scaled weights": frozen.Shift,
+    "branch sum": joining.Branch,
+}
+ACTIVATIONS = [nn.Identity, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.Hardswish]
+
+
+def allow_everywhere(monkeypatch):
+    """Lifts the limits on size, and those on type that are there for speed. Gives a count of the steps taken."""
+    taken = collections.Counter()
+    dtypes = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+    for step, function in STEPS.items():
+        limits = {(kind, dtype): rules.Limit(0) for kind in ("cpu", "gpu") for dtype in dtypes}
+        if step == "covariance":
+            limits = {key: limit for key, limit in limits.items() if key[0] == "cpu" or key[1] == torch.bfloat16}
+        if step == "pooling":
+            del limits["gpu", torch.float32]
+        monkeypatch.setitem(rules.LIMITS, step, limits)
+        counted = lambda *arguments, step=step, apply=function.apply: taken.update([step]) or apply(*arguments)  # noqa: E731
+        monkeypatch.setattr(function, "apply", counted, raising=False)
+    monkeypatch.setattr(rules, "FEWEST_ELEMENTS", {True: 1, False: 1})
+    monkeypatch.setattr(rules, "_ACTIVATIONS_A_WEIGHT", 0)
+    return taken
+
+
+class Tail(nn.Module):
+    """activation(bn(conv(x)) + residual)."""
+
+    def __init__(self, inputs=8, outputs=40, activation=nn.ReLU, size=1, **options):
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, size, **{"bias": False} | options)
+        self.bn, self.act = nn.BatchNorm2d(outputs), activation()
+
+    def forward(self, x, residual=None):
+        y = self.bn(self.conv(x))
+        if residual is not None:
+            y += residual
+        return self.act(y)
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, channels=32, stride=1):
+        super().__init__()
+        self.narrow = Tail(channels, 8)
+        self.middle = Tail(8, 8, size=3, padding=1, stride=stride)
+        self.conv, self.bn, self.act = nn.Conv2d(8, channels, 1, bias=False), nn.BatchNorm2d(channels), nn.ReLU(True)
+        self.shortcut = nn.Identity() if stride == 1 else Tail(channels, channels, nn.Identity, stride=stride)
+
+    def forward(self, x):
+        y = self.bn(self.conv(self.middle(self.narrow(x))))
+        y += self.shortcut(x)
+        return self.act(y)
+
+
+def stem(channels=32, activation=nn.ReLU, window=(3, 2, 1)):
+    return nn.Sequential(nn.BatchNorm2d(channels), activation(), nn.MaxPool2d(*window))
+
+
+def network():
+    """Takes every step: the last block is frozen."""
+    blocks = Bottleneck(), Bottleneck(stride=2), nk.freeze(Bottleneck(), affine=False)
+    return nn.Sequential(nn.Conv2d(3, 32, 3), stem(), *blocks)
+
+
+def last(tensor):
+    return tensor.contiguous(memory_format=torch.channels_last)
+
+
+def outcome(model, inputs, dy=None, autocast=False):
+    """The output, every gradient and the running statistics, by name."""
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=autocast):
+        y = model(*inputs)
+    if dy is None:
+        dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+    named = {f"input {place}": tensor for place, tensor in enumerate(inputs)} | dict(model.named_parameters())
+    named = {f"gradient of {name}": tensor for name, tensor in named.items() if tensor.requires_grad}
+    gradients = torch.autograd.grad(y, list(named.values()), dy.to(y))
+    running = {name: buffer for name, buffer in model.named_buffers() if buffer.is_floating_point()}
+    return {"y": y.detach(), **dict(zip(named, gradients, strict=True)), **running}
+
+
+def errors(model, inputs, device, precision):
+    """For each result, normkit's error and PyTorch's in its better layout. `precision` is a type, or "autocast"."""
+    autocast = precision == "autocast"
+    model = model.to(torch.float32 if autocast else precision).to(memory_format=torch.channels_last)
+    inputs = [last(tensor.to(torch.bfloat16 if autocast else precision)) for tensor in inputs]
+    exact = outcome(copy.deepcopy(model).double(), [tensor.double() for tensor in inputs])
+
+    def error(prepare, layout):
+        copied = prepare(copy.deepcopy(model).to(device, memory_format=layout))
+        found = outcome(copied, [t.to(device).contiguous(memory_format=layout) for t in inputs], autocast=autocast)
+        return {name: float((found[name].cpu() - exact[name]).norm()) for name in exact}
+
+    ours = error(nk.convert, torch.channels_last)
+    theirs = [error(lambda model: model, layout) for layout in (torch.channels_last, torch.contiguous_format)]
+    return {name: (ours[name], min(errors[name] for errors in theirs)) for name in exact}
+
+
+def hard_case(name, model, x):
+    """Changes a model and its input, so that they invite one kind of rounding error."""
+    randomized(model)
+    weights = [module.weight.data for module in model.modules() if isinstance(module, nn.Conv2d)]
+    if "large mean" in name:
+        x = x + 50
+    if "collinear" in name:
+        x = x[:, :1] + x / 50
+    if "cancelling" in name:
+        for weight in weights:
+            weight -= weight.mean(1, keepdim=True)
+    if name == "zero gamma":
+        for module in model.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.weight.data[::2], module.weight.data[1::4] = 0, -1
+    return x
+
+
+HARD_CASES = ["usual", "large mean", "large mean, cancelling", "collinear", "collinear, cancelling", "zero gamma"]
