@@ -354,3 +354,26 @@ def test_bfloat16_training_reaches_the_same_accuracy(taken):
         accuracy[fuse] = (model.eval()(x[1::2]).argmax(1) == labels[1::2]).float().mean()
     assert accuracy[True] > 0.96 and abs(accuracy[True] - accuracy[False]) < 0.015
     assert taken["covariance"] == 2 * taken["pooling"] == 300
+
+
+@pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2"])
+def test_the_gpu_rules_save_a_quarter_of_the_memory_at_batch_256(name, use_backend, monkeypatch):
+    """A few images stand for 256, with the limits on size shrunk alike. No kernel runs."""
+    from normkit._gpu import runtime
+
+    def saved(model, batch):
+        x, share = last(torch.randn(batch, 3, 224, 224).to(device, BF16)), batch / 256
+        with monkeypatch.context() as patch:
+            patch.setattr(rules, "FEWEST_ELEMENTS", dict.fromkeys((True, False), rules.FEWEST_ELEMENTS[False] * share))
+            for step, limits in rules.LIMITS.items():
+                shrunk = {key: limit._replace(least_bytes=limit.least_bytes * share) for key, limit in limits.items()}
+                patch.setitem(rules.LIMITS, step, shrunk)
+            return saved_bytes(lambda: model(x))
+
+    rules, device = joint.rules, use_backend("triton")
+    monkeypatch.setattr(runtime.Kernel, "launch", lambda *arguments: None)
+    original = torchvision.models.get_model(name).to(device, BF16, memory_format=torch.channels_last)
+    sizes = [(saved(model, 2), saved(model, 4)) for model in (nk.convert(copy.deepcopy(original)), original)]
+    ours, theirs = (two + (four - two) * 127 for two, four in sizes)
+    print(f"{name}: {ours / 2**30:.2f} GiB, {ours / theirs:.2f} of PyTorch's")
+    assert ours <= 0.75 * theirs
