@@ -1,6 +1,6 @@
-"""Forward plus backward of single layers, beside PyTorch eager, torch.compile and the memory floor.
+"""Single layers, beside PyTorch eager, other peers and the memory floor.
 
-The floor is one copy and one add of the tensor: the five passes that any implementation makes.
+The floor is the passes that any implementation makes: a copy of the tensor forward, and an add backward.
 """
 
 import argparse
@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numba
+import peers
 import torch
 from cases import SUITES, Case
 from report import DEVICE, show
@@ -19,25 +21,39 @@ import normkit.torch as nk
 from normkit.torch._timing import environment, race
 
 
-def measure(case: Case, device: str, compiled: bool, turns: int) -> dict[str, float]:
-    x, dy = case.tensor(device).requires_grad_(), case.tensor(device)
-    residual = case.tensor(device).requires_grad_() if case.residual else None
-    ours, theirs = case.layer(nk, device), case.layer(torch.nn, device)
+def measure(case: Case, device: str, compiled: bool, with_peers: bool, turns: int) -> dict[str, float]:
+    backward = case.mode != "infer"
+    x, dy = case.tensor(device, case.sliced).requires_grad_(backward), case.tensor(device)
+    residual = case.tensor(device).requires_grad_(backward) if case.residual else None
+    ours, theirs = (case.layer(library, device).train(case.mode == "train") for library in (nk, torch.nn))
 
     def step(layer: torch.nn.Module, forward: Callable[..., torch.Tensor]) -> Callable[[], Any]:
         inputs = [x, *layer.parameters(), *([] if residual is None else [residual])]
+        if not backward:
+            return lambda: forward(x, residual)
         return lambda: torch.autograd.grad(forward(x, residual), inputs, dy)
 
-    source, target = x.detach(), torch.empty_like(x)
+    our_call, their_call = ours, theirs
+    if case.interface == "function":
+        our_call, their_call = case.function(nk.functional, ours), case.function(torch.nn.functional, theirs)
+    source, target = torch.empty_like(dy).copy_(x.detach()), torch.empty_like(dy)
     rivals = {
-        "normkit": step(ours, lambda x, residual: ours(x, activation=case.activation, residual=residual)),
-        "eager": step(theirs, case.in_pytorch(theirs)),
-        "floor": lambda: (target.copy_(source), torch.add(source, dy, out=target)),
+        "normkit": step(ours, lambda x, residual: our_call(x, activation=case.activation, residual=residual)),
+        "eager": step(theirs, case.in_pytorch(their_call)),
+        "floor": lambda: (target.copy_(source), backward and torch.add(source, dy, out=target)),
     }
+    if case.interface == "numpy":
+        layer, arrays = case.numpy_layer().train(case.mode == "train"), (x.detach().numpy(), dy.numpy())
+        rivals["normkit"] = lambda: (layer(arrays[0]), backward and layer.backward(arrays[1]))
+        if with_peers:
+            rivals["JAX"] = peers.in_jax(case, *arrays)
+    if with_peers and not backward and case.interface == "layer":
+        rivals["ONNX Runtime"] = peers.in_onnx_runtime(theirs, x)
     if compiled:
         torch.compiler.reset()
-        rivals["compile"] = step(theirs, torch.compile(case.in_pytorch(theirs), dynamic=False))
-    return race(rivals, torch.device(device), range(turns))
+        rivals["compile"] = step(theirs, torch.compile(case.in_pytorch(their_call), dynamic=False))
+    with torch.set_grad_enabled(backward):
+        return race(rivals, torch.device(device), range(turns))
 
 
 def main() -> None:
@@ -47,22 +63,29 @@ def main() -> None:
     parser.add_argument("--device", default=device)
     parser.add_argument("--only", default="", help="a regular expression that case names must contain")
     parser.add_argument("--compile", nargs="?", const="", metavar="REGEX", help="add torch.compile to these cases")
+    parser.add_argument("--peers", action="store_true", help="add ONNX Runtime to inference, and JAX to NumPy")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--turns", type=int, default=11)
     parser.add_argument("--json", type=Path, help="also write the results here")
     options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    numba.set_num_threads(options.threads)
     torch.backends.cudnn.benchmark = True
     machine, results = environment(torch.device(options.device)), {}
     print(machine)
     for case in SUITES[options.suite]:
         if re.search(options.only, case.name):
             compiled = options.compile is not None and bool(re.search(options.compile, case.name))
-            times = results[case.name] = measure(case, options.device, compiled, options.turns)
+            times = results[case.name] = measure(case, options.device, compiled, options.peers, options.turns)
             show(case.name, times)
-    for peer in ("eager", "compile", "floor"):
+    for peer in ("eager", "compile", "ONNX Runtime", "JAX", "floor"):
         ratios = [times[peer] / times["normkit"] for times in results.values() if peer in times]
         if ratios:
             mean = statistics.geometric_mean(ratios)
             print(f"{peer} / normkit: geometric mean {mean:.2f}, from {min(ratios):.2f} to {max(ratios):.2f}")
+    print("\nThe widest gaps to PyTorch eager:")
+    for name in sorted(results, key=lambda name: results[name]["eager"] / results[name]["normkit"])[:20]:
+        show(name, results[name])
     if options.json:
         options.json.write_text(json.dumps({"environment": machine, "seconds": results}, indent=1) + "\n")
 

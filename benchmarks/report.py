@@ -14,7 +14,7 @@ def show(name: str, times: dict[str, float]) -> None:
     """The first rival's time, and how many times longer each other one takes."""
     (first, ours), *others = times.items()
     ratios = "".join(f"  {rival} {seconds / ours:5.2f}×" for rival, seconds in others)
-    print(f"{name:52} {first} {ours * 1e3:9.3f} ms{ratios}", flush=True)
+    print(f"{name:62} {first} {ours * 1e3:9.3f} ms{ratios}", flush=True)
 
 
 def run_sections(description: str | None, *sections: Callable[[], None]) -> None:
