@@ -137,6 +137,7 @@ _ODD = [
     Case("group", (2, 320, 64, 64), channels_last=True),
     Case("group", (256, 512, 4, 4)),
     Case("group", (32, 2048, 7, 7)),
+    Case("group", (32, 512, 7, 7)),
     Case("group", (32, 512, 7, 7), channels_last=True),
     Case("group", (1024, 256, 1, 1)),
     Case("group", (8, 256, 32, 32), "float16", sliced=True),

@@ -56,6 +56,15 @@ def test_every_way_of_tiling_on_the_cpu(kind, variant, use_backend, monkeypatch,
         check(random_problem(seed, kind, most=60_000, **variant), functools.partial(run_torch, device=device))
 
 
+@pytest.mark.parametrize("variant", VARIANTS[:3])
+def test_group_norm_on_many_small_maps(variant, use_backend, poisoned_memory):
+    device = use_backend("numba")
+    for shape, groups in [((150, 48, 3, 3), 3), ((17, 64, 4, 4), 16), ((70, 12, 7, 7), 2), ((33, 66, 2), 2)]:
+        for affine in (True, False):
+            problem = Problem("group", shape, groups=groups, affine=affine, mean=3, **variant)
+            check(problem, functools.partial(run_torch, device=device))
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("residual", [False, True])
 def test_activations(activation, residual, device):

@@ -35,6 +35,8 @@ class Variant(NamedTuple):
     writes_dresidual: bool = False
     masked: bool = False
     centred: bool = True
+    one_pass: bool = False  # dx waits for no sum, so the sums' pass writes it
+    periodic: bool = False  # rows are groups of short runs: see `rows.py`
     sums_in_float64: bool = False
 
     @property
@@ -88,9 +90,17 @@ NORM = Record(
     (
         *("blocks", "rows", "extra_rows", "groups", "members", "span", "channels"),
         *("fixed", "extended", "unbiased", "averaged", "renorm", "single_uses_running"),
-        *("workers", "tile_groups", "strips", "pieces", "splits_span", "repeat", "fold"),
+        *("workers", "tile_groups", "strips", "pieces", "splits_span", "repeat", "fold", "period"),
         *("streams", "reduce_ahead", "write_ahead"),
-        *("shares_partials", "reals_per_double", "plane", "totals_plane", "worker_stride", "partials_start"),
+        *(
+            "shares_partials",
+            "reals_per_double",
+            "plane",
+            "totals_plane",
+            "partial_plane",
+            "worker_stride",
+            "partials_start",
+        ),
     ),
 )
 _ALIASES = {"real_work": ("work", "real")}

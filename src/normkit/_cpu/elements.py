@@ -76,6 +76,10 @@ def read_gradient(
     if call.parks_gradient:
         prefetch(call.dz, index + call.reduce_ahead)
         store(call.dz, index, count, dz)
+    if call.one_pass:
+        if call.writes_dresidual:
+            stream(call.dz, index, count, dz, call.streams != 0)
+        stream(call.out, index, count, where(keep, dz * scale, 0.0) if call.masked else dz * scale, call.streams != 0)
     return dz, centred
 
 
@@ -101,8 +105,7 @@ def write_gradient(
         dz = load(call.dz, index, count)
     else:
         dz = gradient_of_z(call, index, count, 0, fma(centred, scale, shift))
-    # With fixed statistics dx does not depend on x, even where x is infinite.
-    dx = dz * scale if call.fixed else fma(dz, scale, fma(centred, slope, intercept))
+    dx = fma(dz, scale, fma(centred, slope, intercept))
     # Where dz was parked in dx, the lines are in cache already.
     bypass = call.streams != 0 and not (call.parks_gradient and not call.writes_dresidual)
     stream(call.out, index, count, where(keep, dx, 0.0) if call.masked else dx, bypass)

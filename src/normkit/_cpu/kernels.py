@@ -11,7 +11,7 @@ from normkit._cpu.compiler import by_variant, piece
 from normkit._cpu.machine import LANES
 from normkit._cpu.memory import filled, finish_streaming, load, present, store
 from normkit._cpu.statistics import correct, merge_gradient_sums, merge_moments, update_running
-from normkit._cpu.tiles import Tile, locate, table_of, totals_of
+from normkit._cpu.tiles import Tile, gather, locate, table_of, totals_of
 
 
 def _steps_of(variant: Variant) -> Any:
@@ -20,9 +20,17 @@ def _steps_of(variant: Variant) -> Any:
 
 _find_moments = by_variant(lambda variant: _steps_of(variant).find_moments)
 _normalize = by_variant(lambda variant: _steps_of(variant).normalize)
-_prepare_gradient = by_variant(lambda variant: _steps_of(variant).prepare_gradient)
+_fill_table = by_variant(lambda variant: _steps_of(variant).fill_table)
 _find_gradient_sums = by_variant(lambda variant: _steps_of(variant).find_gradient_sums)
 _find_input_gradient = by_variant(lambda variant: _steps_of(variant).find_input_gradient)
+
+
+@piece
+def _nothing(call: Call, worker: int) -> None:
+    """The other variants read gamma where it is."""
+
+
+_prepare = by_variant(lambda variant: rows.write_out_parameters if variant.periodic else _nothing)
 
 
 @piece
@@ -35,7 +43,7 @@ def _share(call: Call, worker: int) -> tuple[int, int]:
 def _tile_at(call: Call, steps: int, worker: int, turn: int) -> Tile:
     """A pass that only reduces runs backwards, so the writing pass starts on data still in cache."""
     first, end = _share(call, worker)
-    number = first + turn if steps & WRITE else end - 1 - turn
+    number = first + turn if steps & WRITE or call.one_pass else end - 1 - turn
     strip = number // call.pieces
     return locate(call, strip // call.strips, strip % call.strips, number % call.pieces, worker)
 
@@ -43,9 +51,11 @@ def _tile_at(call: Call, steps: int, worker: int, turn: int) -> Tile:
 def forward(call: Call, steps: int, worker: int) -> None:
     first, end = _share(call, worker)
     tiled = steps & (REDUCE | WRITE)
-    for turn in range(end - first if tiled else 1):
+    if tiled:
+        _prepare(call, worker)
+    for turn in range(end - first if tiled else call.blocks):
         tile = _tile_at(call, steps, worker, turn)
-        statistic, statistics = (tile.statistic, tile.groups) if tiled else (0, call.blocks * call.groups)
+        statistic, statistics = (tile.statistic, tile.groups) if tiled else (turn * call.groups, call.groups)
         if steps & REDUCE:
             _find_moments(call, tile)
         if steps & MERGE:
@@ -53,6 +63,7 @@ def forward(call: Call, steps: int, worker: int) -> None:
         if steps & CORRECT:
             correct(call, statistic, statistics)
         if steps & WRITE:
+            _fill_table(call, tile)
             _normalize(call, tile)
     if call.streams:
         finish_streaming()
@@ -83,13 +94,16 @@ def backward(call: Call, steps: int, worker: int) -> None:
     first, end = _share(call, worker)
     if steps & REDUCE:
         _clear_totals(call, worker)
+        _prepare(call, worker)
     for turn in range(end - first if steps & (REDUCE | WRITE) else 0):
         tile = _tile_at(call, steps, worker, turn)
-        _prepare_gradient(call, tile)
+        _fill_table(call, tile)
         if steps & REDUCE:
             _find_gradient_sums(call, tile, turn == end - first - 1)
-        if steps & WRITE:
+        if steps & WRITE and not call.one_pass:
             _find_input_gradient(call, tile)
+    if call.periodic and steps & REDUCE:
+        gather(totals_of(call, worker), call.totals_plane, call.channels, call.repeat)
     if call.streams:
         finish_streaming()
     if steps & MERGE:

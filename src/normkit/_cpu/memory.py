@@ -136,14 +136,14 @@ def present(_: Any, pointer: Any) -> Emitter:
 
 
 @intrinsic
-def rounded(_: Any, pointer: Any, value: Any) -> Emitter:
-    """`value` as it would read back after being stored through `pointer`."""
+def rounded(_: Any, pointer: Any, vector: Any) -> Emitter:
+    """A float64 vector as it would read back after being stored through `pointer`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         stored = _encode(builder, pointer.element, values[1])
-        return builder.fpext(_decode(builder, pointer.element, stored), DOUBLE)
+        return builder.fpext(_decode(builder, pointer.element, stored), lanes_of(DOUBLE))
 
-    return types.float64(pointer, types.float64), emit
+    return DOUBLES(pointer, vector), emit
 
 
 @intrinsic

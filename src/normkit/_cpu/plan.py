@@ -27,8 +27,8 @@ from normkit._cpu.compiler import compiled_kernel
 from normkit._cpu.machine import CONVERTS_FLOAT16, LANES
 from normkit._cpu.memory import BIT_SLACK
 from normkit._cpu.threads import run, usable_threads
-from normkit._cpu.tiles import PARTIAL_SIZE, SUM_PLANES, TABLE_PLANES
-from normkit._cpu.tiling import choose_tiling
+from normkit._cpu.tiles import PARTIAL_PLANES, SUM_PLANES, TABLE_PLANES
+from normkit._cpu.tiling import ITEM_SIZES, STREAMED_FROM, choose_tiling
 from normkit._layout import Job
 
 _ALL_STEPS = REDUCE | MERGE | CORRECT | WRITE | FINISH
@@ -68,9 +68,8 @@ class Plan:
         # Whether a tile's writing step must wait for the sums of other tiles or other ranks.
         self.two_passes = not job.fixed and (tiling.pieces > 1 or job.sync)
         self.bit_bytes = (job.layout.size + self.workers * BIT_SLACK) // 8 + 1 if job.keeps_bits else 0
-        self.parks_gradient = job.writes_dresidual or job.keeps_bits or job.activation in _COSTLY_ACTIVATIONS
+        parks_gradient = job.writes_dresidual or job.keeps_bits or job.activation in _COSTLY_ACTIVATIONS
         self.one_entry = self.workers == 1 and not self.two_passes
-        self.always_reduces = self.parks_gradient or not job.fixed
         self.tiles_write_parameters = tiling.order == "rows" and tiling.pieces > 1
         self.variant = Variant(
             tiling.order,
@@ -80,20 +79,22 @@ class Plan:
             job.activation,
             job.residual,
             job.keeps_bits,
-            self.parks_gradient,
+            parks_gradient and not job.fixed,
             job.writes_dresidual,
             job.masked,
             job.centred,
+            periodic=tiling.period > 1,
         )
         plane = padded(tiling.width)
-        totals_plane = plane if self.tiles_write_parameters else padded(job.layout.channels)
-        own_partials = padded(tiling.tile_groups * PARTIAL_SIZE)
+        totals_plane = plane if self.tiles_write_parameters or tiling.period > 1 else padded(job.layout.channels)
+        self.partial_plane = padded(tiling.layout.statistics if self.two_passes else tiling.tile_groups)
+        own_partials = 0 if self.two_passes else PARTIAL_PLANES * self.partial_plane
         worker_stride = (TABLE_PLANES + SUM_PLANES) * plane + 2 * totals_plane + own_partials
         self.partials_start = self.workers * worker_stride
-        shared = tiling.pieces * tiling.layout.statistics * PARTIAL_SIZE if self.two_passes else 0
+        shared = tiling.pieces * PARTIAL_PLANES * self.partial_plane if self.two_passes else 0
         self.work_size = self.partials_start + shared
-        self.record = pack_plan(
-            **{**job._asdict(), **tiling._asdict(), **tiling.layout._asdict()},
+        fields = dict(
+            {**job._asdict(), **tiling._asdict(), **tiling.layout._asdict()},
             channels=job.layout.channels,
             extended=job.extended,
             strips=tiling.strips,
@@ -101,9 +102,14 @@ class Plan:
             reals_per_double=1 if job.dtype == "float64" else 2,
             plane=plane,
             totals_plane=totals_plane,
+            partial_plane=self.partial_plane,
             worker_stride=worker_stride,
             partials_start=self.partials_start,
         )
+        self.backward_record = pack_plan(**fields)
+        # Inference keeps little alive, so more of its outputs are still in cache for the next layer.
+        cached = job.fixed and job.layout.size * ITEM_SIZES[job.dtype] < 4 * STREAMED_FROM
+        self.record = pack_plan(**fields | {"streams": False}) if cached else self.backward_record
 
     @functools.cached_property
     def forward_kernel(self) -> Any:
@@ -113,7 +119,9 @@ class Plan:
 
     @functools.cached_property
     def backward_kernel(self) -> Any:
-        variant = self.variant._replace(adds_residual=self.job.keeps_residual, running_dtype="float32")
+        variant = self.variant._replace(
+            adds_residual=self.job.keeps_residual, running_dtype="float32", one_pass=self.job.fixed
+        )
         return compiled_kernel(kernels.backward, NORM, variant)
 
     def forward(
@@ -160,19 +168,19 @@ class Plan:
     def backward(self, addresses: tuple[int, ...], exchange: Callable[[np.ndarray], None] | None = None) -> None:
         """`addresses` are those of `pack_backward`. `exchange` adds the other ranks' sums to ours, in place."""
         work = _work.address if _work.size >= self.work_size else _work.reserve(self.work_size)
-        record = pack_backward(work, *addresses) + self.record
+        record = pack_backward(work, *addresses) + self.backward_record
         kernel, workers = self.backward_kernel, self.workers
         wants_parameters = addresses[-2] or addresses[-1]
         finish = FINISH if wants_parameters and not self.tiles_write_parameters else 0
-        steps = REDUCE | WRITE if wants_parameters or self.always_reduces else WRITE
+        steps = REDUCE if self.job.fixed else REDUCE | WRITE
         if self.one_entry:
             kernel(record, steps | finish, 0)
         elif self.two_passes:
             run(kernel, record, REDUCE, workers)
             kernel(record, MERGE | finish, 0)
             if exchange is not None:
-                sums = _work.doubles[self.partials_start :][: self.job.layout.statistics * PARTIAL_SIZE]
-                exchange(sums.reshape(-1, PARTIAL_SIZE)[:, :2])
+                sums = _work.doubles[self.partials_start :][: 2 * self.partial_plane]
+                exchange(sums.reshape(2, -1)[:, : self.job.layout.statistics].T)
             run(kernel, record, WRITE, workers)
         else:
             run(kernel, record, steps, workers)

@@ -122,12 +122,18 @@ def where(_: Any, flags: Any, a: Any, b: Any) -> Emitter:
     return result(flags, a, b), emit
 
 
-@intrinsic
-def absolute(_: Any, vector: Any) -> Emitter:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return call_llvm(builder, f"llvm.fabs.{suffix(values[0].type)}", values[0].type, list(values))
+def _llvm_function(name: str) -> Any:
+    @intrinsic
+    def function(_: Any, vector: Any) -> Emitter:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return call_llvm(builder, f"llvm.{name}.{suffix(values[0].type)}", values[0].type, list(values))
 
-    return vector(vector), emit
+        return vector(vector), emit
+
+    return function
+
+
+absolute, square_root = _llvm_function("fabs"), _llvm_function("sqrt")
 
 
 def emit_first_lanes(builder: Any, count: Any) -> Any:

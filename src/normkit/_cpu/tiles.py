@@ -9,13 +9,15 @@ from typing import NamedTuple
 from normkit._cpu.call import Call
 from normkit._cpu.compiler import piece
 from normkit._cpu.machine import LANES
-from normkit._cpu.memory import BIT_SLACK, Pointer
+from normkit._cpu.memory import BIT_SLACK, Pointer, filled, load, store
+from normkit._cpu.simd import totals
 
 # Planes of a worker's table, in the type of the arithmetic.
-CENTRE, SCALE, SHIFT, SLOPE, INTERCEPT = range(5)
-TABLE_PLANES = 5
+# z = (x - CENTRE) * SCALE + SHIFT, and x_hat the same with OWN_SCALE and OWN_SHIFT.
+SCALE, SHIFT, CENTRE, SLOPE, INTERCEPT, OWN_SCALE, OWN_SHIFT, GAMMA, BETA = range(9)
+TABLE_PLANES = 9
 SUM_PLANES = 2
-PARTIAL_SIZE = 3  # count, mean and M2; or two gradient sums
+PARTIAL_PLANES = 3  # count, mean and M2; or two gradient sums
 
 
 class Tile(NamedTuple):
@@ -80,7 +82,27 @@ def totals_of(call: Call, worker: int) -> Pointer:
 
 @piece
 def partials_of(call: Call, statistic: int, part: int, worker: int) -> Pointer:
-    """Where one piece's results go, for the statistics of a tile from its first on."""
+    """Where one piece's results go, for the statistics of a tile from its first on: `PARTIAL_PLANES` planes."""
     if call.shares_partials:
-        return call.work + (call.partials_start + (part * call.blocks * call.groups + statistic) * PARTIAL_SIZE)
+        return call.work + (call.partials_start + part * PARTIAL_PLANES * call.partial_plane + statistic)
     return totals_of(call, worker) + 2 * call.totals_plane
+
+
+@piece
+def spread(entries: Pointer, items: int, size: int) -> None:
+    """From one entry an item to `size` of them."""
+    for item in range(items - 1 if size > 1 else -1, -1, -1):
+        value = filled(entries, entries[item])
+        for offset in range(0, size, LANES):
+            store(entries, item * size + offset, min(size - offset, LANES), value)
+
+
+@piece
+def gather(sums: Pointer, plane: int, items: int, size: int) -> None:
+    """From `size` entries an item to their total, in two planes."""
+    for item in range(items if size > 1 else 0):
+        one = other = filled(sums, 0.0)
+        for offset in range(item * size, (item + 1) * size, LANES):
+            count = min((item + 1) * size - offset, LANES)
+            one, other = one + load(sums, offset, count), other + load(sums, plane + offset, count)
+        sums[item], sums[plane + item] = totals(one, other)

@@ -22,6 +22,7 @@ THREADED_FROM = 1 << 15  # below this, waking threads costs more than they save
 STRIP_COLUMNS = 512  # so that the coefficients stay in the first-level cache
 LONG_ROW = 1 << 15  # longer rows are cut
 ROW_PIECE = 2048
+SHORT_RUN = 64
 
 BAND = 16  # lines over which the sums of columns stay in registers
 
@@ -35,6 +36,7 @@ class Tiling(NamedTuple):
     splits_span: bool = False
     repeat: int = 1
     fold: int = 1
+    period: int = 1
     streams: bool = False
     reduce_ahead: int = 0  # elements
     write_ahead: int = 0
@@ -47,7 +49,7 @@ class Tiling(NamedTuple):
     def width(self) -> int:
         """Entries in one plane of a worker's table."""
         if self.order == "rows":
-            return -(-self.layout.span // self.pieces) + LANES
+            return max(-(-self.layout.span // self.pieces) * self.period + LANES, self.tile_groups)
         return self.tile_groups * self.layout.members * self.repeat * self.fold
 
 
@@ -58,13 +60,24 @@ def choose_tiling(job: Job, threads: int) -> Tiling:
     short_runs = layout.span <= min(layout.rows, 32) * LANES // 16 and layout.span % LANES and not job.masked
     if job.by_rows:
         tiling = _tile_rows(layout, item, workers)
+    elif _groups_make_rows(job, workers):
+        rows = Layout(layout.statistics, 1, 1, layout.members * layout.span, 1)
+        tiling = _tile_rows(rows, item, workers)._replace(repeat=layout.span, period=layout.groups)
     elif layout.span == 1 or short_runs:
         tiling = _tile_columns(job, item, workers)
     else:
         tiling = _tile_runs(job, item, workers)
-    # Inference keeps little alive, so more of its outputs are still in cache for the next layer.
-    streams = AVX and layout.size * item >= STREAMED_FROM * (4 if job.fixed else 1)
+    ragged = tiling.order == "runs" and layout.span < 8 * LANES and layout.span % LANES  # few whole cache lines
+    streams = AVX and layout.size * item >= STREAMED_FROM and not ragged
     return _with_prefetching(tiling, item)._replace(streams=streams)
+
+
+def _groups_make_rows(job: Job, workers: int) -> bool:
+    """Whether it pays to write gamma out for every element of a sample, to spare a sum for every short run."""
+    layout, length = job.layout, job.layout.members * job.layout.span
+    suits = layout.rows == 1 and min(layout.groups, layout.members, layout.span) > 1 and not job.extended
+    fits = layout.span < SHORT_RUN <= length and layout.channels * layout.span <= LONG_ROW
+    return suits and fits and layout.blocks >= 8 * workers
 
 
 def _with_prefetching(tiling: Tiling, item: int) -> Tiling:
