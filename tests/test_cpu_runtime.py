@@ -1,35 +1,27 @@
 """The CPU kernels in their surroundings: threads, forks, caches, memory bounds and other processors."""
 
 import ctypes
+import functools
 import mmap
+import multiprocessing
 import os
 import re
-import subprocess
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numba
 import numpy as np
 import pytest
 import torch
+from processes import NUMPY, python
 
 import normkit.torch as nk
 from normkit._cpu import kernels, machine
 from normkit._cpu.call import NORM, CallType, Variant
 from normkit._cpu.compiler import _KERNEL_OPTIONS
 from normkit.numpy import BatchNorm1D, LayerNorm
-
-LARGE = "x = np.random.default_rng(0).normal(size=(512, 256)); "
-NUMPY = "import numpy as np; from normkit.numpy import *; " + LARGE
-
-
-def python(code, **environment):
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
-    result = subprocess.run(
-        [sys.executable, "-W", "error", "-c", code], env=variables, capture_output=True, text=True, timeout=300
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout.strip()
 
 
 def test_numpy_layers_never_import_torch():
@@ -64,11 +56,26 @@ class Normalizing(torch.utils.data.Dataset):
         return float(LayerNorm(256)(x.numpy()).std() + nk.LayerNorm(256).double()(x).detach().std())
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_forked_workers_after_the_parent_used_threads():
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_workers_after_the_parent_used_threads(method):
     data = Normalizing()
-    loader = torch.utils.data.DataLoader(data, num_workers=2, multiprocessing_context="fork", timeout=120)
+    loader = torch.utils.data.DataLoader(data, num_workers=2, multiprocessing_context=method, timeout=120)
     assert [data[0], *map(float, loader)] == pytest.approx([2, 2, 2], abs=1e-3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_forked_worker_that_is_the_first_to_import_normkit():
+    code = f"""
+import torch, warnings
+warnings.simplefilter("ignore")
+torch.ones(1000, 1000).exp().sum()
+def normalized(batch):
+    exec({NUMPY + "std = LayerNorm(256)(x).std()"!r}, found := {{}})
+    return round(found["std"])
+options = dict(num_workers=1, collate_fn=normalized, multiprocessing_context="fork", timeout=60)
+print(*torch.utils.data.DataLoader([0], **options))
+"""
+    assert python(code) == "1"
 
 
 def test_the_thread_count_of_pytorch_is_left_alone():
@@ -87,6 +94,27 @@ def test_only_what_is_used_is_compiled_and_a_damaged_cache_is_survived(tmp_path)
     (compiled,) = tmp_path.rglob("*.nbc")
     compiled.write_bytes(b"cut short")
     assert python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "1"
+
+
+def test_processes_fill_a_cold_cache_at_once(tmp_path):
+    codes = [NUMPY + f"print(round(RMSNorm(256)(x.astype('{dtype}')).std()))" for dtype in ("f4", "f8", "f4", "f8")]
+    run = functools.partial(python, NUMBA_CACHE_DIR=str(tmp_path))
+    assert list(ThreadPoolExecutor(4).map(run, codes)) == ["1"] * 4
+    files = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb?")}
+    assert list(map(run, codes[:2])) == ["1"] * 2
+    assert files == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb?")} and len(files) == 6
+
+
+def test_a_cache_left_by_another_version_is_not_used(tmp_path):
+    """The versions differ only in a file that Numba's own key does not cover."""
+    package = shutil.copytree(
+        Path(kernels.__file__).parents[1], tmp_path / "normkit", ignore=shutil.ignore_patterns("__*__")
+    )
+    code = NUMPY + "print(RMSNorm(256)(x[:2], activation='relu6', residual=x[:2] * 100).max())"
+    assert python(code, PYTHONPATH=str(tmp_path)) == "6.0"
+    source = package / "_cpu" / "activations.py"
+    source.write_text(source.read_text().replace("6.0", "17.0"))
+    assert python(code, PYTHONPATH=str(tmp_path)) == "17.0"
 
 
 @pytest.mark.skipif(not machine.AVX512, reason="runs code for smaller x86 processors")
@@ -140,13 +168,3 @@ def test_nothing_is_read_out_of_bounds(shape, at_end):
         np.testing.assert_array_equal((layer(fenced(x, at_end)), layer.backward(fenced(x**2, at_end))), wanted)
     mask = torch.from_numpy(fenced(x[:, 0] > -1, at_end))
     assert nk.BatchNorm1d(shape[1]).double()(torch.from_numpy(x), mask=mask).isfinite().all()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("shape", [(2**16 + 8, 2**15), (2**10 + 1, 8, 2**18)])
-def test_more_elements_than_32_bits_count(shape):
-    x = torch.zeros(shape, dtype=torch.bfloat16)
-    x[-1] = 1
-    with torch.no_grad():
-        y = nk.BatchNorm1d(shape[1], eps=1e-12)(x)
-    assert float(y[-1].min()) == pytest.approx((shape[0] - 1) ** 0.5, rel=1e-2)

@@ -135,8 +135,15 @@ def test_bad_input_is_refused_and_changes_nothing(action, error, message):
     np.testing.assert_equal(layer.state_dict(), BatchNorm2D(3).state_dict())
 
 
+def test_addresses_are_those_that_numpy_reports():
+    from normkit.numpy._memory import addresses_of
+
+    arrays = [np.zeros(()), np.ones((3, 4))[1:, 2:], np.frombuffer(b"12345678"), np.ones(2).view(np.recarray)]
+    assert addresses_of([*arrays, None]) == [array.ctypes.data for array in arrays] + [0]
+
+
 def test_memory_is_recycled_only_after_the_last_view_is_gone():
-    layer, x = LayerNorm(257), RNG.normal(size=(129, 257))
+    layer, x = LayerNorm(257), RNG.normal(size=(259, 257))
     y = layer(x)
     address, row, wanted = y.ctypes.data, y[3, ::2], y[3, ::2].copy()
     del y

@@ -5,7 +5,7 @@ Nothing is checked here: callers pass dense arrays of the job's types and sizes,
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,7 @@ class Plan:
     def __init__(self, job: Job, threads: int) -> None:
         self.job = job
         tiling = choose_tiling(job, usable_threads(threads))
-        self.workers = tiling.workers
+        self.workers, self.whole_statistics = tiling.workers, tiling.pieces == 1
         # Whether a tile's writing step must wait for the sums of other tiles or other ranks.
         self.two_passes = not job.fixed and (tiling.pieces > 1 or job.sync)
         self.bit_bytes = (job.layout.size + self.workers * BIT_SLACK) // 8 + 1 if job.keeps_bits else 0
@@ -126,7 +126,7 @@ class Plan:
 
     def forward(
         self,
-        addresses: tuple[int, ...],
+        addresses: Sequence[int],
         updates: bool,
         momentum: float | None,
         renorm: tuple[float, float] | None,
@@ -142,7 +142,9 @@ class Plan:
         if self.one_entry:
             kernel(record, CORRECT | WRITE if self.job.fixed else _ALL_STEPS, 0)
             return
-        if self.job.fixed:
+        if self.job.fixed and self.whole_statistics:
+            run(kernel, record, CORRECT | WRITE, workers)
+        elif self.job.fixed:
             kernel(record, CORRECT, 0)
             run(kernel, record, WRITE, workers)
         elif self.two_passes:
@@ -157,7 +159,7 @@ class Plan:
         if updates:
             kernel(record, FINISH, 0)
 
-    def track(self, addresses: tuple[int, ...], measures: bool, updates: bool, momentum: float | None) -> None:
+    def track(self, addresses: Sequence[int], measures: bool, updates: bool, momentum: float | None) -> None:
         """A forward pass without its output. Unless it `measures`, the statistics are given."""
         work = _work.address if _work.size >= self.work_size else _work.reserve(self.work_size)
         record = pack_forward(work, *addresses, updates, -1.0 if momentum is None else momentum, 1, 0) + self.record
@@ -165,7 +167,7 @@ class Plan:
             run(self.forward_kernel, record, REDUCE if self.two_passes else REDUCE | MERGE, self.workers)
         self.forward_kernel(record, FINISH | (MERGE if measures and self.two_passes else 0), 0)
 
-    def backward(self, addresses: tuple[int, ...], exchange: Callable[[np.ndarray], None] | None = None) -> None:
+    def backward(self, addresses: Sequence[int], exchange: Callable[[np.ndarray], None] | None = None) -> None:
         """`addresses` are those of `pack_backward`. `exchange` adds the other ranks' sums to ours, in place."""
         work = _work.address if _work.size >= self.work_size else _work.reserve(self.work_size)
         record = pack_backward(work, *addresses) + self.backward_record

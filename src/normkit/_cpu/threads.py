@@ -1,8 +1,8 @@
 """Runs a kernel on several workers, through Numba's thread pool where that is safe."""
 
-import contextlib
 import ctypes
 import functools
+import multiprocessing
 import os
 import sys
 import threading
@@ -19,7 +19,8 @@ from normkit._cpu.simd import Emitter
 
 _address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyBytes_AsString", ctypes.pythonapi))
 _MOST_THREADS = 256
-_forked = False
+# A worker may be the first to import this, too late for the hook below.
+_forked = multiprocessing.parent_process() is not None and multiprocessing.get_start_method(True) == "fork"
 _start_lock = threading.Lock()
 # Not made in `_pool`, which threads that arrive together each run once.
 _workqueue_lock = threading.Lock()
@@ -62,7 +63,7 @@ def _pool() -> tuple[Callable[..., None], Any, Callable[[], int]]:
     signature = types.void(*[types.int64] * 4)
     spread = compile_cached(_spread, signature, numba.njit, parallel=True, nogil=True)
     # The workqueue layer aborts the process on concurrent calls.
-    lock = _workqueue_lock if numba.threading_layer() == "workqueue" else contextlib.nullcontext()
+    lock = _workqueue_lock if numba.threading_layer() == "workqueue" else None
     return spread, lock, thread_count_reader()
 
 
@@ -75,8 +76,11 @@ def run(kernel: Any, record: bytes, steps: int, workers: int) -> None:
     before = pool_threads()
     if before != workers:
         numba.set_num_threads(workers)
-    with lock:
+    if lock is None:
         spread(kernel.address, _address_of(record), steps, workers)
+    else:
+        with lock:
+            spread(kernel.address, _address_of(record), steps, workers)
     if before != workers:
         numba.set_num_threads(before)
 

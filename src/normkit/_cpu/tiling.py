@@ -69,7 +69,7 @@ def choose_tiling(job: Job, threads: int) -> Tiling:
         tiling = _tile_runs(job, item, workers)
     ragged = tiling.order == "runs" and layout.span < 8 * LANES and layout.span % LANES  # few whole cache lines
     streams = AVX and layout.size * item >= STREAMED_FROM and not ragged
-    return _with_prefetching(tiling, item)._replace(streams=streams)
+    return _with_prefetching(tiling, item, job.fixed)._replace(streams=streams)
 
 
 def _groups_make_rows(job: Job, workers: int) -> bool:
@@ -80,7 +80,7 @@ def _groups_make_rows(job: Job, workers: int) -> bool:
     return suits and fits and layout.blocks >= 8 * workers
 
 
-def _with_prefetching(tiling: Tiling, item: int) -> Tiling:
+def _with_prefetching(tiling: Tiling, item: int, fixed: bool) -> Tiling:
     """A pass fetches what it will read next. Where the tile is in cache, its writing pass fetches the next tile."""
     view = tiling.layout
     width, row = tiling.tile_groups * view.members * view.span, view.channels * view.span
@@ -94,7 +94,7 @@ def _with_prefetching(tiling: Tiling, item: int) -> Tiling:
         ahead = lines * row
     else:
         ahead = AHEAD // item
-    cached = tiling.pieces == 1 and tile_bytes <= CACHED_TILE
+    cached = tiling.pieces == 1 and tile_bytes <= CACHED_TILE and not fixed
     return tiling._replace(reduce_ahead=ahead, write_ahead=next_tile if cached else ahead)
 
 
@@ -130,7 +130,9 @@ def _tile_runs(job: Job, item: int, workers: int) -> Tiling:
     layout = job.layout
     run_bytes = layout.members * layout.span * item
     group_bytes = run_bytes * layout.rows
-    most = max(SMALL_TILE // group_bytes, min(CONTIGUOUS // run_bytes, CACHED_TILE // group_bytes))
+    # With fixed statistics a tile is read once, so its size need not spare the cache.
+    stretch = CACHED_TILE if job.fixed else CONTIGUOUS
+    most = max(SMALL_TILE // group_bytes, min(stretch // run_bytes, CACHED_TILE // group_bytes))
     if job.fixed and layout.rows >= 8 * workers:
         # Nothing is reduced first, so the tiles can follow the order of memory.
         tile_groups = _even(layout.groups, 2 * STRIP_COLUMNS, 1, 1)

@@ -1,20 +1,29 @@
-"""Memory for large outputs, recycled once the arrays on it are gone.
+"""The addresses of arrays, and memory for large outputs, recycled once the arrays on it are gone.
 
 The system hands out fresh memory a page at a time, which takes longer than the kernel that fills it.
 """
 
 import contextlib
+import ctypes
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-_RECYCLED_FROM = 128 << 10  # bytes; malloc recycles smaller blocks itself
+_RECYCLED_FROM = 512 << 10  # bytes; malloc recycles smaller blocks well enough
 _MOST_IDLE = 256 << 20
 _LINE = 64
 # Only appends and pops, which need no lock: a lease can end in any thread, and inside `empty_like`.
 _idle: deque[np.ndarray] = deque(maxlen=16)
+
+
+_pointer_at, _HEADER = ctypes.c_size_t.from_address, object.__basicsize__
+
+
+def addresses_of(arrays: Iterable[np.ndarray | None]) -> list[int]:
+    """0 for None. NumPy's C interface fixes the pointer's place, and its Python interfaces take six times longer."""
+    return [0 if array is None else _pointer_at(id(array) + _HEADER).value for array in arrays]
 
 
 class _Lease:
@@ -22,7 +31,7 @@ class _Lease:
 
     def __init__(self, block: np.ndarray, like: np.ndarray) -> None:
         self.block = block
-        start = -(-block.__array_interface__["data"][0] // _LINE) * _LINE
+        start = -(-addresses_of([block])[0] // _LINE) * _LINE
         self.__array_interface__ = {
             "version": 3,
             "data": (start, False),

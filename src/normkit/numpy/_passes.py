@@ -12,7 +12,7 @@ from normkit._cpu.plan import Plan
 from normkit._cpu.threads import numba_threads
 from normkit._cpu.tiling import THREADED_FROM
 from normkit._layout import Job
-from normkit.numpy._memory import empty_like
+from normkit.numpy._memory import addresses_of, empty_like
 
 
 class Inputs(NamedTuple):
@@ -44,10 +44,6 @@ Backward = Callable[[np.ndarray], Gradients]
 _plan = functools.lru_cache(maxsize=1024)(Plan)
 
 
-def _address(array: np.ndarray | None) -> int:
-    return 0 if array is None else array.__array_interface__["data"][0]
-
-
 def _dense(array: np.ndarray, spare: np.ndarray) -> np.ndarray:
     """`array` itself if the kernels can read it, else a copy in `spare`, which they then overwrite."""
     if array.flags.c_contiguous and array.dtype == spare.dtype:
@@ -64,7 +60,7 @@ def with_kernels(job: Job, inputs: Inputs, running: Running) -> tuple[np.ndarray
     if residual is not None:
         residual = np.array(residual, x.dtype, order="C") if job.keeps_residual else _dense(residual, y)
     arrays = (x, y, residual, mask, bits, gamma, beta, statistics, *running[:3])
-    plan.forward(tuple(map(_address, arrays)), *running[3:])
+    plan.forward(addresses_of(arrays), *running[3:])
     residual = residual if job.keeps_residual else None
 
     def backward(dy: np.ndarray) -> Gradients:
@@ -74,7 +70,7 @@ def with_kernels(job: Job, inputs: Inputs, running: Running) -> tuple[np.ndarray
             dresidual[...] = dy
         dz = dresidual if job.writes_dresidual else dx
         arrays = (x, dx, residual, mask, bits, gamma, beta, statistics, _dense(dy, dx), dz, dgamma, dbeta)
-        plan.backward(tuple(map(_address, arrays)))
+        plan.backward(addresses_of(arrays))
         return Gradients(dx, dgamma, dbeta, dresidual)
 
     return y, backward

@@ -7,23 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from normkit import _private, _settings
+from normkit.torch._portable import ACTIVATIONS
 
 # Elements. Fusing pays once a second pass would miss the cache.
 _KERNELS_FROM = 1 << 22
 _FUSED_FROM = 1 << 18  # of a block's input, which is often narrower than its norms
 # The operator computes x * a + b, which loses a digit for each factor of 10 between mean and deviation.
 _FARTHEST_MEAN = 16
-_IN_PLACE = {
-    "relu": lambda z, slope: z.relu_(),
-    "relu6": lambda z, slope: z.clamp_(0, 6),
-    "leaky_relu": F.leaky_relu_,
-    "silu": lambda z, slope: F.silu(z, True),
-    "gelu": lambda z, slope: F.gelu(z),
-    "hardswish": lambda z, slope: F.hardswish(z, True),
-}
 
 
 def too_small_to_fuse(x: Any) -> bool:
@@ -32,32 +24,32 @@ def too_small_to_fuse(x: Any) -> bool:
     return type(x) is Tensor and x.is_cpu and x.numel() < _FUSED_FROM
 
 
-class SmallInference:
-    """Left on a layer by an eval-mode call that passed every check, to serve later calls of the same rank."""
+def _means_are_near_zero(layer: Any, mean: Tensor, variance: Tensor, versions: Any) -> bool:
+    """The answer stays on the layer until its statistics change."""
+    checked, near = layer._near_zero
+    if versions != checked:
+        if _private.operations_are_watched():
+            return False
+        near = bool((mean.square() <= _FARTHEST_MEAN**2 * (variance + layer.eps)).all())
+        layer.__dict__["_near_zero"] = versions, near
+    return bool(near)
 
-    def __init__(self, rank: int) -> None:
-        self.rank = rank
-        self.checked: Any = None
-        self.suitable = False
 
-    def run(self, layer: Any, x: Tensor, activation: Any, slope: float, residual: Any) -> Tensor | None:
-        """None where the usual path must run."""
-        if layer.training or type(x) is not Tensor or x.dim() != self.rank or not 0 < x.numel() < _KERNELS_FROM:
-            return None
-        weight, bias, mean, variance, versions = _private.batch_norm_state(layer)
-        if mean is None or x.dtype is not mean.dtype or not x.is_cpu:
-            return None
-        if versions != self.checked:
-            if _private.operations_are_watched():
-                return None
-            self.suitable = bool((mean.square() <= _FARTHEST_MEAN**2 * (variance + layer.eps)).all())
-            self.checked = versions
-        if not self.suitable or (activation is not None and activation not in _settings.ACTIVATIONS):
-            return None
-        if residual is None:
-            z = torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, layer.eps, False)
-        elif type(residual) is Tensor and residual.shape == x.shape and residual.dtype is x.dtype:
-            z = torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, layer.eps, False).add_(residual)
-        else:
-            return None
-        return z if activation is None else _IN_PLACE[activation](z, slope)
+def infer_small(layer: Any, x: Any, activation: Any, slope: float, residual: Any) -> Tensor | None:
+    """None where the usual path must run."""
+    if type(x) is not Tensor or not (x.is_cpu and 0 < x.numel() < _KERNELS_FROM) or x.is_nested:
+        return None
+    weight, bias, mean, variance, versions = _private.batch_norm_state(layer)
+    if mean is None or x.dtype is not mean.dtype or "_compute" in layer.__dict__ or _settings.BACKEND != "auto":
+        return None
+    if activation is not None and activation not in _settings.ACTIVATIONS:
+        return None
+    if residual is not None and (
+        type(residual) is not Tensor or (residual.shape, residual.dtype) != (x.shape, x.dtype)
+    ):
+        return None
+    layer._check_input_dim(x)
+    if not _means_are_near_zero(layer, mean, variance, versions):
+        return None
+    z = torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, layer.eps, False)
+    return ACTIVATIONS[activation](z if residual is None else z.add_(residual), slope, True)

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from normkit._settings import Norm
-from normkit.torch._inference import SmallInference
 from normkit.torch._layers import BatchNorm
 from normkit.torch._operands import Operands
 
@@ -57,13 +56,11 @@ def intercepted(layers: Collection[Any], stand_in: StandIn) -> Iterator[None]:
     try:
         for layer in ours:
             layer.__dict__["_compute"] = replacement(layer)
-            layer.__dict__["_small"] = SmallInference(rank=-1)  # which serves no call
         with _PlainLayers(plain, stand_in) if plain else contextlib.nullcontext():
             yield
     finally:
         for layer in ours:
             layer.__dict__.pop("_compute", None)
-            layer.__dict__.pop("_small", None)
 
 
 @contextlib.contextmanager

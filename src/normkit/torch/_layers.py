@@ -13,7 +13,7 @@ from normkit import _private, _settings
 from normkit._settings import Norm
 from normkit.torch import _replay, functional
 from normkit.torch._dispatch import normalize
-from normkit.torch._inference import SmallInference
+from normkit.torch._inference import infer_small
 from normkit.torch._operands import NO_RUNNING, NOT_QUANTIZABLE, Operands, Running
 from normkit.torch._portable import finish, memory_format
 
@@ -22,7 +22,8 @@ _is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_ena
 
 if TYPE_CHECKING:
     from torch.nn import Module as _AnyModule
-    from torch.nn.modules.batchnorm import _BatchNorm as _AnyNormBase
+
+    from normkit._private import BatchNormBase as _AnyNormBase
 else:
     _AnyModule = _AnyNormBase = object
 
@@ -39,7 +40,8 @@ class Layer(_AnyModule):
 
     # Set by `convert`: the model's code may rely on the strides that PyTorch's layer gives.
     _stock_strides = False
-    _small: SmallInference | None = None
+    # Kept by `infer_small`, for BatchNorm alone.
+    _near_zero: tuple[Any, bool] | None = None
     # Set by `masked`.
     _mask_for: Callable[[Tensor], Tensor | None] | None = None
 
@@ -49,7 +51,9 @@ class Layer(_AnyModule):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in ("_mask_for", "_small")}
+        return {
+            name: value for name, value in super().__getstate__().items() if name not in ("_mask_for", "_near_zero")
+        }
 
     def forward(
         self,
@@ -61,8 +65,9 @@ class Layer(_AnyModule):
         mask: Tensor | None = None,
     ) -> Tensor:
         """activation(norm(input) + residual). Positions where `mask` is False are left out."""
-        if mask is None and not (_is_grad_enabled() or _is_compiling() or self._small is None or self._mask_for):
-            y = self._small.run(self, input, activation, negative_slope, residual)
+        if not (self.training or _is_grad_enabled() or _is_compiling()) and self._near_zero and self._stock_strides:
+            unmasked = mask is None and self._mask_for is None
+            y = infer_small(self, input, activation, negative_slope, residual) if unmasked else None
             if y is not None:
                 return y
         if not isinstance(input, Tensor):
@@ -169,6 +174,7 @@ class BatchNorm(Tracking):
     _renorm: list[float] | None = None
     allow_single = False
     _synchronized = False
+    _near_zero = (None, False)
 
     def __init__(
         self,
@@ -210,8 +216,6 @@ class BatchNorm(Tracking):
     def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
         self._check_input_dim(x)
         norm, running = self._settings_of_call(activation, slope)
-        if norm.fixed and self._stock_strides and not (_is_compiling() or self._small or _settings.BACKEND != "auto"):
-            self.__dict__["_small"] = SmallInference(x.dim())
         return self._run(norm, x, residual, mask, running)
 
     def _settings_of_call(self, activation: str | None, slope: float) -> tuple[Norm, Running]:
@@ -219,7 +223,7 @@ class BatchNorm(Tracking):
         if not self.training and mean is not None:
             return Norm("batch", self.eps, activation, slope, True), Running(mean, variance)
         if not _is_compiling():
-            self.__dict__.pop("_small", None)  # the kernels write the statistics unseen
+            self.__dict__.pop("_near_zero", None)  # the kernels write the statistics unseen
         group, renorm, ghost_size = (self._group() if self._synchronized else None, self.renorm, self.ghost_size)
         options = (self.unbiased_running_var, ghost_size, renorm is not None, self.allow_single)
         norm = Norm("batch", self.eps, activation, slope, False, 1, (), *options, group is not None and not ghost_size)

@@ -104,8 +104,7 @@ class Passes:
         alike = all(tensor.dtype == x.dtype for tensor in parameters)
         self.parameter_dtype = x.dtype if alike else real_dtype(x.dtype)
         self.copies_parameters = any(
-            tensor.dtype != self.parameter_dtype or not tensor.permute(self.parameter_order).is_contiguous()
-            for tensor in parameters
+            tensor.dtype != self.parameter_dtype or not tensor.is_contiguous() for tensor in parameters
         ) or self.parameter_order != tuple(sorted(self.parameter_order))
         running_dtype = real_dtype(x.dtype) if running.mean is None else running.mean.dtype
         self.job = _layout.make_job(
@@ -144,8 +143,10 @@ class Passes:
         """Differentiable copies of whatever the kernels cannot read as it is."""
         x, weight, bias, residual, mask = operands
         if self.copies_parameters:
+            # Not by a method: PyTorch can deadlock if one records a parameter while another thread is in `apply`.
+            order = self.parameter_order
             weight, bias = (
-                None if tensor is None else tensor.permute(self.parameter_order).to(self.parameter_dtype).contiguous()
+                None if tensor is None else torch.permute(tensor, order).to(self.parameter_dtype).contiguous()
                 for tensor in (weight, bias)
             )
         mask = _portable.with_channel_axis(mask, x)

@@ -16,14 +16,15 @@ from normkit._layout import Job
 from normkit._settings import Norm
 from normkit.torch._operands import Operands, Running, real_dtype
 
-ACTIVATIONS: dict[str | None, Callable[[Tensor, float], Tensor]] = {
-    None: lambda z, slope: z,
-    "relu": lambda z, slope: F.relu(z),
-    "relu6": lambda z, slope: F.relu6(z),
-    "leaky_relu": lambda z, slope: F.leaky_relu(z, slope),
-    "silu": lambda z, slope: F.silu(z),
-    "gelu": lambda z, slope: F.gelu(z),
-    "hardswish": lambda z, slope: F.hardswish(z),
+# (z, negative_slope, whether z may be overwritten)
+ACTIVATIONS: dict[str | None, Callable[[Tensor, float, bool], Tensor]] = {
+    None: lambda z, slope, in_place: z,
+    "relu": lambda z, slope, in_place: F.relu(z, in_place),
+    "relu6": lambda z, slope, in_place: F.relu6(z, in_place),
+    "leaky_relu": lambda z, slope, in_place: F.leaky_relu(z, slope, in_place),
+    "silu": lambda z, slope, in_place: F.silu(z, in_place),
+    "gelu": lambda z, slope, in_place: F.gelu(z),
+    "hardswish": lambda z, slope, in_place: F.hardswish(z, in_place),
 }
 _DEVICES_WITH_INEXACT_BATCH_NORM = ("cpu",)
 
@@ -42,7 +43,7 @@ def finish(norm: Norm, z: Tensor, residual: Tensor | None, mask: Tensor | None) 
     """The residual, the activation and the mask."""
     z = z if residual is None else z + residual
     # Every activation keeps 0 at 0.
-    return ACTIVATIONS[norm.activation](z if mask is None else torch.where(mask, z, 0), norm.negative_slope)
+    return ACTIVATIONS[norm.activation](z if mask is None else torch.where(mask, z, 0), norm.negative_slope, False)
 
 
 def affine(job: Job, order: Sequence[int], operands: Operands, running: Running) -> tuple[Tensor, list[Moments]]:

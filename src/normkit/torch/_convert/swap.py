@@ -19,7 +19,15 @@ _OURS = {
     for name in (*_NAMES, "SyncBatchNorm", "GroupNorm", "LayerNorm", "RMSNorm")
 }
 _STOCK = {ours: stock for stock, ours in _OURS.items()}
-_SET_BY_CONVERT = ("_stock_strides", "_stock_class", "_synchronized", "_mask_for", "_renorm", "_small", *BATCH_OPTIONS)
+_SET_BY_CONVERT = (
+    "_stock_strides",
+    "_stock_class",
+    "_synchronized",
+    "_mask_for",
+    "_renorm",
+    "_near_zero",
+    *BATCH_OPTIONS,
+)
 
 
 def _stock_base(kind: type) -> type | None:

@@ -19,11 +19,12 @@ from normkit.torch._operands import Operands, Running, real_dtype
 
 def convolve(convolution: nn.Conv2d, layer: Any, eps: float, x: Tensor) -> tuple[Tensor, Tensor]:
     """The convolution with the scale in its weights, and the shift that is still to add."""
-    scale = layer.weight * (layer.running_var.double() + eps).rsqrt()
+    # No method of a parameter is called, for the reason given in `Passes.arrange`.
+    scale = (layer.running_var.double() + eps).rsqrt() * layer.weight
     mean = layer.running_mean.double() - (0 if convolution.bias is None else convolution.bias)
-    weight = convolution.weight * scale.to(convolution.weight.dtype).view(-1, 1, 1, 1)
+    weight = torch.mul(convolution.weight, scale.to(convolution.weight.dtype).view(-1, 1, 1, 1))
     settings: Any = (convolution.stride, convolution.padding, convolution.dilation, convolution.groups)
-    return F.conv2d(x, weight, None, *settings), layer.bias - mean * scale
+    return F.conv2d(x, weight, None, *settings), torch.sub(layer.bias, mean * scale)
 
 
 def finish(
