@@ -1,8 +1,6 @@
 """The options, the NumPy layers, sync, and the cost of a call."""
 
-import os
-import subprocess
-import sys
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -54,11 +52,20 @@ def option_rivals(x: Tensor, option: str) -> dict[str, Callable[[], Any]]:
     theirs = getattr(nn, name)(x.shape[1], device=DEVICE)
     lengths = torch.randint(x.shape[-1] // 2, x.shape[-1], (len(x), 1, *[1] * (x.dim() - 2)), device=DEVICE)
     mask = (torch.arange(x.shape[-1], device=DEVICE) < lengths).expand(-1, 1, *x.shape[2:]).contiguous()
-    return {
-        "normkit": step(ours, x, lambda: ours(x, mask=mask if option == "mask" else None)),
+    given = {"mask": mask} if option == "mask" else {}
+    rivals = {
+        "normkit": step(ours, x, lambda: ours(x, **given)),
         "plain layer": step(plain, x, lambda: plain(x)),
         "by hand": step(theirs, x, lambda: by_hand(theirs, x, option, mask)),
     }
+    if given:
+        state = (ours.running_mean, ours.running_var, ours.weight, ours.bias)
+        rivals["function"] = step(ours, x, lambda: nk.functional.batch_norm(x, *state, training=True, mask=mask))
+    if x.is_cpu:
+        layer = getattr(normkit.numpy, name.replace("d", "D"))(**settings)
+        array, dy = x.detach().numpy(), torch.randn_like(x).numpy()
+        rivals["NumPy"] = lambda: (layer(array, **given), layer.backward(dy))
+    return rivals
 
 
 def activations() -> Iterator[tuple[str, Tensor]]:
@@ -70,7 +77,7 @@ def activations() -> Iterator[tuple[str, Tensor]]:
 
 
 def options() -> None:
-    """Mask, ghost and renorm, beside the plain layer and beside PyTorch operations."""
+    """Mask, ghost and renorm, beside the plain layer, PyTorch operations and the other interfaces."""
     for name, x in activations():
         for option in ("mask", "ghost", "renorm"):
             show(f"{option} {name}", race(option_rivals(x, option), DEVICE, range(15)))
@@ -124,22 +131,20 @@ def host() -> None:
     show("a layer", {name: seconds / 50 for name, seconds in race(rivals, DEVICE, range(41)).items()})
 
 
-FIRST_CALL = """
-import time, torch, normkit.torch as nk
-x = torch.randn(32, 64, 28, 28).contiguous(memory_format=torch.channels_last).requires_grad_()
-start = time.perf_counter()
-y = nk.BatchNorm2d(64)(x, activation="relu")
-middle = time.perf_counter()
-y.sum().backward()
-print(f"forward {middle - start:.2f} s, backward {time.perf_counter() - middle:.2f} s")
-"""
+def shapes() -> None:
+    """A small layer on a shape that it has never seen, which must be checked and planned."""
+    sizes = itertools.product(range(2, 100), range(2, 40), range(1, 9))
 
+    def on_a_new_shape(layer: nn.Module) -> None:
+        height, width, batch = next(sizes)
+        x = torch.ones(batch, 16, height, width, device=DEVICE)
+        torch.autograd.grad(layer(x.requires_grad_()), x, x)
 
-def first_call() -> None:
-    """With an empty kernel cache, then in a second process."""
-    with tempfile.TemporaryDirectory() as cache:
-        for _ in range(2):
-            subprocess.run([sys.executable, "-c", FIRST_CALL], env=os.environ | {"NUMBA_CACHE_DIR": cache}, check=True)
+    layers = {"normkit": nk.BatchNorm2d(16, device=DEVICE), "eager": nn.BatchNorm2d(16, device=DEVICE)}
+    show(
+        "a step",
+        race({name: lambda layer=layer: on_a_new_shape(layer) for name, layer in layers.items()}, DEVICE, range(21)),
+    )
 
 
 def _sync_rank(rank: int, store: str) -> None:
@@ -168,15 +173,5 @@ def sync() -> None:
         torch.multiprocessing.spawn(_sync_rank, (f"{folder}/store",), 2)
 
 
-def recalibration() -> None:
-    """Peak memory of the process after ever more batches."""
-    import resource
-
-    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.BatchNorm2d(32))
-    for count in (10, 100, 1000):
-        nk.recalibrate(model, (torch.randn(16, 3, 32, 32) for _ in range(count)))
-        print(f"{count:5} batches: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")
-
-
 if __name__ == "__main__":
-    run_sections(__doc__, options, guards, numpy, host, first_call, sync, recalibration)
+    run_sections(__doc__, options, guards, numpy, host, shapes, sync)

@@ -3,8 +3,6 @@
 import copy
 import functools
 
-import onnx
-import onnxruntime
 import pytest
 import torch
 from models import Block, images, pair, results
@@ -147,6 +145,7 @@ def test_export_has_standard_operators_only(training, strict):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_onnx_runtime_errs_no_more_than_with_pytorch(dtype, tmp_path):
+    onnx, onnxruntime = map(pytest.importorskip, ("onnx", "onnxruntime"))
     x, errors = images(32, 4, 6, 6), []
     for model in pair(every_norm()):
         wanted, path = model.eval()(x), tmp_path / f"{len(errors)}.onnx"

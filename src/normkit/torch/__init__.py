@@ -1,5 +1,11 @@
 """Drop-in normalization layers for PyTorch, and tools for whole models."""
 
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    error.add_note("normkit.torch needs PyTorch; in normkit's folder, run: pip install '.[torch]'")
+    raise
+
 from normkit.torch import functional
 from normkit.torch._convert.api import convert, explain, revert
 from normkit.torch._diagnose.api import diagnose
