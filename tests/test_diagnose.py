@@ -3,8 +3,6 @@
 import copy
 import functools
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,6 +11,7 @@ import timm
 import torch
 from click.testing import CliRunner
 from PIL import Image
+from processes import python
 from sklearn.datasets import load_digits
 from torch import nn
 
@@ -224,4 +223,4 @@ def test_help_imports_nothing_heavy():
     code = (
         "import sys; from normkit._cli.commands import normkit; print({'torch', 'numpy', 'numba'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    assert python(code) == "set()"

@@ -1,5 +1,6 @@
 """What normkit assumes of PyTorch's private interfaces, so that a new version fails here first."""
 
+import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
@@ -28,8 +29,15 @@ def test_matcher_tells_apart_everything_that_a_plan_depends_on():
             assert not matches(x)
     seen = []
     torch.func.grad(lambda t: seen.append(matches(x)) or t)(torch.ones(()))
+    assert seen == [False]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+def test_matcher_notices_tracing():
+    x, seen = torch.ones(2, 3), []
+    matches = _private.matcher(x)
     torch.jit.trace(lambda t: seen.append(matches(x)) or t + 1, x, check_trace=False)
-    assert seen == [False, False]
+    assert seen == [False]
 
 
 def test_quick_allocation():

@@ -157,6 +157,7 @@ def test_onnx_runtime_errs_no_more_than_with_pytorch(dtype, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_torchscript():
     converted, original = (model.eval() for model in pair(every_norm()))
     x = images(5, 4, 6, 6)

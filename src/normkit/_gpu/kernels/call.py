@@ -93,6 +93,12 @@ def has(call, flag: tl.constexpr):
 
 
 @triton.jit
+def only_if(condition, mask):
+    """`mask & condition` for a scalar condition, which the interpreter of Triton 3.9 would turn into integers."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
 def real(value, V: tl.constexpr):
     """In the type of the arithmetic."""
     if V.double:

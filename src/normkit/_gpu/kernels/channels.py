@@ -8,7 +8,7 @@ unit's partial results, in a fixed order. The second launch writes.
 import triton
 import triton.language as tl
 
-from normkit._gpu.kernels.call import CORRECT, FINISH, WRITE, has, index, multiple, real
+from normkit._gpu.kernels.call import CORRECT, FINISH, WRITE, has, index, multiple, only_if, real
 from normkit._gpu.kernels.elements import (
     Place,
     add_moments,
@@ -150,7 +150,7 @@ def _find_moments(call, block, split, start, end, first_channel, end_channel, V:
     channel, valid = _channel_tile(first_channel, end_channel, V)
     sample = _first_counted(call, block, start, end, V)
     pivot_offsets = _offset_of(call, sample, V) + _offset_of_block(call, block, V) + channel * call.span
-    pivot = real(tl.load(call.x + pivot_offsets, valid & (sample < end), 0.0), V)
+    pivot = real(tl.load(call.x + pivot_offsets, only_if(sample < end, valid), 0.0), V)
     # One value may be an outlier, so move to the mean of its tile.
     nearby, present = _place(call, block, sample, end, first_channel, end_channel, V)
     distances = tl.where(nearby.counted, read(call.x, nearby, V) - pivot, 0)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from normkit._gpu.kernels.call import index, number
+from normkit._gpu.kernels.call import index, number, only_if
 from normkit._gpu.kernels.elements import Place, finish_output, gradient_of_z, read
 
 
@@ -131,7 +131,9 @@ def _store_sums(partials, split, channel, column, products, plain, CHANNELS: tl.
     own = partials + split * CHANNELS * (V.inputs + 1) + channel[:, None] * (V.inputs + 1)
     tl.store(own + column, products.to(tl.float64), (channel[:, None] < CHANNELS) & (column < V.inputs))
     tl.store(
-        own + V.inputs, tl.sum(plain, 0)[:, None].to(tl.float64), (channel[:, None] < CHANNELS) & (tl.min(column) == 0)
+        own + V.inputs,
+        tl.sum(plain, 0)[:, None].to(tl.float64),
+        only_if(tl.min(column) == 0, channel[:, None] < CHANNELS),
     )
 
 
@@ -237,7 +239,7 @@ def find_gradient_sums(
             z = _normalized(x, pivot, weight, table, row, end, first, STEP, V)
         gradient = gradient_of_z(Output(dz, bits, number(slope)), place, z, read(dy, place, V), V).to(tl.bfloat16)
         if V.writes_dz:
-            tl.store(dz + place.offsets, gradient, place.inside & (tl.min(column) == 0))
+            tl.store(dz + place.offsets, gradient, only_if(tl.min(column) == 0, place.inside))
         products = _dot(tl.trans(gradient), _centred(x, pivot, row, end, column, V), products, V)
         plain += gradient.to(tl.float32)
     _store_sums(partials, split, first + tl.arange(0, STEP), column, products, plain, V.outputs, V)
@@ -291,7 +293,7 @@ def find_mixing(weight, folded, factors, mixing, constant, V: tl.constexpr):
     high = _double(total.to(tl.float32).to(tl.bfloat16))
     _store_part(mixing, j, k, high, V.inputs, V.inputs)
     _store_part(mixing + V.inputs * V.inputs, j, k, total - high, V.inputs, V.inputs)
-    tl.store(constant + k, plain.to(tl.float32), (k < V.inputs) & (program < across))
+    tl.store(constant + k, plain.to(tl.float32), only_if(program < across, k < V.inputs))
 
 
 @_kernel
