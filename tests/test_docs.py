@@ -1,5 +1,7 @@
 """The examples in the docs run, each page's in order."""
 
+import ast
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -27,10 +29,19 @@ def test_links_lead_somewhere(name):
         assert (PAGES[name].parent / target).exists(), target
 
 
-def test_every_public_name_is_documented():
-    text = "".join(path.read_text("utf-8") for path in PAGES.values())
-    names = (*normkit.numpy.__all__, *normkit.torch.__all__, *normkit.torch.functional.__all__)
-    assert [name for name in names if name not in text] == []
+@pytest.mark.parametrize("module", [normkit.numpy, normkit.torch, normkit.torch.functional])
+def test_the_reference_has_every_public_name_and_argument(module):
+    page = PAGES["api.md"].read_text("utf-8")
+    shared, section = page.split("\n## ")[1], page.split(f"## `{module.__name__}`")[1].split("\n## ")[0]
+    for name in set(module.__all__) - {"functional"}:
+        assert f"`{name}`" in section or f"`{name}(" in section, name
+        for written in re.findall(rf"`{name}\((.*?)\)`", section):
+            wanted = inspect.signature(getattr(module, name)).parameters.values()
+            named = [parameter for parameter in wanted if parameter.kind is not parameter.VAR_KEYWORD]
+            given = dict(part.partition("=")[::2] for part in re.findall(r"\w+(?:=[\w.-]+)?", f"{shared} {written}"))
+            assert [p.name for p in named if p.name not in given] == [], name
+            defaults = {p.name: p.default for p in named if p.default is not p.empty}
+            assert {key: ast.literal_eval(given[key]) for key in defaults} == defaults, name
 
 
 def test_numpy_network_learns_the_digits(capsys):
