@@ -87,7 +87,7 @@ def launch_joint_steps(launch, seen):
         (joint.Tail(40, 240, nn.SiLU), [(2, 40, 5, 5)]),
         (joint.stem(64), [(2, 64, 8, 8)]),
     ]:
-        joint.outcome(nk.convert(model), [joint.last(torch.ones(shape, dtype=BF16)) for shape in shapes], autocast=True)
+        joint.outcome(nk.convert(model), [joint.last(torch.ones(shape, dtype=BF16)) for shape in shapes], autocast=BF16)
 
 
 def launch_layers(launch, seen):

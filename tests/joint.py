@@ -67,6 +67,15 @@ class Bottleneck(nn.Module):
         return self.act(y)
 
 
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.tail = nn.Conv2d(8, 4, 1, bias=False), Tail(4, 8, nn.SiLU)
+
+    def forward(self, x):
+        return self.tail.act(self.tail.bn(self.tail.conv(self.conv(x))) + x)
+
+
 def stem(channels=32, activation=nn.ReLU, window=(3, 2, 1)):
     return nn.Sequential(nn.BatchNorm2d(channels), activation(), nn.MaxPool2d(*window))
 
@@ -81,13 +90,12 @@ def last(tensor):
     return tensor.contiguous(memory_format=torch.channels_last)
 
 
-def outcome(model, inputs, dy=None, autocast=False):
+def outcome(model, inputs, autocast=None):
     """The output, every gradient and the running statistics, by name."""
     inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-    with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=autocast):
+    with torch.autocast(inputs[0].device.type, autocast, enabled=autocast is not None):
         y = model(*inputs)
-    if dy is None:
-        dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+    dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
     named = {f"input {place}": tensor for place, tensor in enumerate(inputs)} | dict(model.named_parameters())
     named = {f"gradient of {name}": tensor for name, tensor in named.items() if tensor.requires_grad}
     gradients = torch.autograd.grad(y, list(named.values()), dy.to(y))
@@ -95,11 +103,11 @@ def outcome(model, inputs, dy=None, autocast=False):
     return {"y": y.detach(), **dict(zip(named, gradients, strict=True)), **running}
 
 
-def errors(model, inputs, device, precision):
-    """For each result, normkit's error and PyTorch's in its better layout. `precision` is a type, or "autocast"."""
-    autocast = precision == "autocast"
-    model = model.to(torch.float32 if autocast else precision).to(memory_format=torch.channels_last)
-    inputs = [last(tensor.to(torch.bfloat16 if autocast else precision)) for tensor in inputs]
+def errors(model, inputs, device, dtype, mixed=False):
+    """For each result, normkit's error and PyTorch's in its better layout. `mixed` means autocast."""
+    autocast = dtype if mixed else None
+    model = model.to(torch.float32 if mixed else dtype).to(memory_format=torch.channels_last)
+    inputs = [last(tensor.to(dtype)) for tensor in inputs]
     exact = outcome(copy.deepcopy(model).double(), [tensor.double() for tensor in inputs])
 
     def error(prepare, layout):

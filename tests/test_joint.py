@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as nk
 from normkit._cli.bench import saved_bytes
-from normkit.torch._passes import on_triton
 
 EVERY_STEP = set(joint.STEPS)
 BF16 = torch.bfloat16
@@ -112,7 +111,7 @@ def test_scaled_weights_are_exact(activation, layout, device, taken):
     assert taken["scaled weights"] == (0 if activation is nn.SiLU else 3)
 
 
-@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("autocast", [None, BF16])
 def test_frozen_classes_take_scaled_weights(autocast, taken):
     original = Tail(size=3)
     original.bn = torchvision.ops.FrozenBatchNorm2d(40)
@@ -129,30 +128,39 @@ SUBJECTS = {
     "covariance": lambda: Tail(8, 144, nn.SiLU),
     "pooling": lambda: stem(8),
     "scaled weights": lambda: nk.freeze(Tail(8, 48, nn.Identity, size=3), affine=False),
+    "branch sum": joint.Branching,
 }
+# Every type that the rules list. Scaled weights in 16 bits come only by autocast.
+LISTED = [
+    (step, {"cpu": "numba", "gpu": "triton"}[kind], dtype, mixed)
+    for step, limits in joint.rules.LIMITS.items()
+    for kind, dtype in limits
+    for mixed in ([False] if dtype == torch.float32 else [True] if step == "scaled weights" else [False, True])
+]
 
 
-@pytest.mark.parametrize("case", HARD_CASES)
-@pytest.mark.parametrize("precision", [torch.float32, BF16, "autocast"])
-@pytest.mark.parametrize("step", SUBJECTS)
-def test_error_is_at_most_twice_pytorchs(step, precision, case, device, taken):
-    model = SUBJECTS[step]()
-    x = hard_case(case, model, torch.randn((2, 8, 15, 15) if on_triton(device) else (8, 8, 40, 40)))
-    if step == "scaled weights":
-        model.bn.running_var, model.bn.running_mean = torch.var_mean(model.conv(x).detach(), (0, 2, 3))
-        model.bn.weight.requires_grad_(precision != torch.float32)
-    runs = precision != (BF16 if step == "scaled weights" else torch.float32 if on_triton(device) else None)
-    if runs:
-        found = errors(model, [x], device, precision)
-        assert all(ours <= 2 * theirs for ours, theirs in found.values()), found
-    else:
-        outcome(nk.convert(model.to(device, precision)), [last(x.to(device, precision))])
-    assert taken[step] == runs
+@pytest.mark.parametrize(("step", "backend", "dtype", "mixed"), LISTED, ids=str)
+def test_error_is_at_most_twice_pytorchs(step, backend, dtype, mixed, use_backend, taken, monkeypatch):
+    device = use_backend(backend)
+    for case in HARD_CASES:
+        model = SUBJECTS[step]()
+        x = hard_case(case, model, torch.randn((2, 8, 15, 15) if backend == "triton" else (8, 8, 40, 40)))
+        if step == "scaled weights":
+            model.bn.running_var, model.bn.running_mean = torch.var_mean(model.conv(x).detach(), (0, 2, 3))
+            model.bn.weight.requires_grad_(mixed)
+        found = errors(model, [x], device, dtype, mixed)
+        worse = {name: ours for name, (ours, theirs) in found.items() if not ours <= 2 * theirs}
+        if worse:  # then it must be a result that the step does not touch
+            with monkeypatch.context() as patch:
+                patch.setitem(joint.rules.LIMITS, step, {})
+                plain = errors(model, [x], device, dtype, mixed)
+            assert worse == {name: plain[name][0] for name in worse}, (case, found)
+    assert taken[step] == len(HARD_CASES)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("backend", "precision"), [("numba", torch.float32), ("numba", BF16), ("triton", "autocast")])
-def test_error_on_pretrained_weights_and_photographs(backend, precision, taken, use_backend):
+@pytest.mark.parametrize(("backend", "dtype"), [("numba", torch.float32), ("numba", BF16), ("triton", BF16)])
+def test_error_on_pretrained_weights_and_photographs(backend, dtype, taken, use_backend):
     import timm
     from sklearn.datasets import load_sample_images
 
@@ -167,13 +175,14 @@ def test_error_on_pretrained_weights_and_photographs(backend, precision, taken, 
     for block in blocks:
         model = Tail(block.conv3.in_channels, block.conv3.out_channels, nn.SiLU)
         model.conv.weight, model.bn = block.conv3.weight, block.bn3
-        found = errors(model, [seen[block.conv3]], device, precision)
+        found = errors(model, [seen[block.conv3]], device, dtype)
         assert all(ours <= 2 * theirs for ours, theirs in found.values()), found
     assert taken["covariance"] == len(blocks)
 
 
-def test_a_trainable_gamma_in_float32_is_not_scaled_into_the_weights(taken):
-    outcome(nk.convert(nk.freeze(Tail(), affine=False)), [torch.randn(2, 8, 4, 4)])
+@pytest.mark.parametrize(("affine", "dtype"), [(False, torch.float32), (True, BF16)])
+def test_weights_are_not_scaled_where_that_would_cost_digits(affine, dtype, taken):
+    outcome(nk.convert(nk.freeze(Tail(), affine)).to(dtype), [torch.randn(2, 8, 4, 4, dtype=dtype)])
     assert not taken
 
 
