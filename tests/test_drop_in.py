@@ -189,3 +189,43 @@ def test_options_survive_pickling_and_checkpoints_stay_plain():
     layer = pickle.loads(pickle.dumps(nk.BatchNorm2d(3, ghost_size=4, renorm=(2, 1))))
     assert (layer.ghost_size, layer.renorm) == (4, (2, 1))
     assert list(layer.state_dict()) == list(nn.BatchNorm2d(3).state_dict())
+
+
+CHANGES = {
+    "eps": lambda layer: setattr(layer, "eps", 0.5),
+    "momentum": lambda layer: setattr(layer, "momentum", None),
+    "mode": lambda layer: layer.eval(),
+    "tracking": lambda layer: setattr(layer, "track_running_stats", False),
+    "new weight": lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight.detach() * 2)),
+    "no bias": lambda layer: layer.register_parameter("bias", None),
+    "new buffer": lambda layer: layer.register_buffer("running_mean", layer.running_mean + 1),
+    "no counter": lambda layer: layer.register_buffer("num_batches_tracked", None),
+    "no statistics": lambda layer: [layer.register_buffer(name, None) for name in ("running_mean", "running_var")],
+    "parametrized": lambda layer: nn.utils.parametrize.register_parametrization(layer, "weight", nn.Softplus()),
+    "type": lambda layer: layer.double(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_repeated_call_sees_every_change_to_the_layer(change):
+    layers, x, outputs = (nk.BatchNorm2d(3), nn.BatchNorm2d(3)), torch.randn(4, 3, 5, 5), []
+    for layer in layers:
+        layer(x), layer(x)
+        CHANGES[change](layer)
+        outputs.append([layer(x.to(layer.weight.dtype) * scale) for scale in (1, 2)])
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(layer.state_dict() for layer in layers))
+
+
+def test_a_repeated_call_sees_every_change_of_arguments():
+    layer, x, residual = nk.LayerNorm(8), *torch.randn(2, 4, 8)
+    calls = [
+        {},
+        {"activation": "leaky_relu"},
+        {"activation": "leaky_relu", "negative_slope": 0.5},
+        {"residual": residual},
+    ]
+    for fused in calls * 2:
+        wanted = nk.functional.layer_norm(x, (8,), **fused)
+        assert torch.equal(layer(x, **fused), wanted) and torch.equal(layer(x, **fused), wanted)
+    assert layer._repeat.run(layer, x, None, 0.01, residual) is not None

@@ -17,6 +17,7 @@ LEVELS = [
     "torch._layers numpy",
     "torch.functional",
     "torch._dispatch",
+    "torch._repeat",
     "torch._autograd torch._compiled torch._inference torch._replay",
     "torch._plans",
     "torch._passes",

@@ -85,6 +85,20 @@ def batch_norm_state(layer: nn.Module) -> tuple[Any, ...]:
     return (None,) * 5
 
 
+def state_unless_special(layer: nn.Module, names: list[str | None]) -> tuple[Any, Any, list[Any] | None]:
+    """Weight, bias and the named buffers, with None for None.
+
+    No buffers where one is gone, in forward-mode differentiation, or where a checkpoint may be at work.
+    """
+    parameters, buffers = layer._parameters, layer._buffers
+    state = [buffers.get(name or "") for name in names]
+    for name, tensor in zip(names, state, strict=True):
+        if name and tensor is None:
+            return None, None, None
+    special = forward_ad._current_level >= 0 or checkpoint_possible()
+    return parameters.get("weight"), parameters.get("bias"), None if special else state
+
+
 def version(tensor: Tensor) -> int:
     """Rises with every write in place."""
     return tensor._version

@@ -41,6 +41,14 @@ class Normalize(torch.autograd.Function):
 _private.call_backward_directly(Normalize)
 
 
+def run_passes(passes: Passes, x: Tensor, weight: Any, bias: Any, residual: Any, mask: Any, running: Running) -> Tensor:
+    if torch.is_grad_enabled():
+        for tensor in (x, weight, bias, residual):
+            if tensor is not None and tensor.requires_grad:
+                return Normalize.apply(x, weight, bias, residual, (passes, mask, running))
+    return passes.forward(x, weight, bias, residual, mask, running, 0)[0]
+
+
 def _running_as_used(job: Job, statistics: Tensor, group: Any) -> Running:
     """The running statistics have moved on. These give the same result as the forward pass's did."""
     mean, variance = statistics[MEAN], statistics[VARIANCE]

@@ -1,6 +1,7 @@
 """Chooses how a call runs: on kernels, through registered operators, or in plain operations."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,16 +9,16 @@ from torch import Tensor
 from normkit import _private
 from normkit._settings import Norm
 from normkit.torch import _compiled, _portable
-from normkit.torch._autograd import Normalize
+from normkit.torch._autograd import run_passes
 from normkit.torch._operands import Operands, Running, check_call, check_mask_values, widened_by_autocast
-from normkit.torch._passes import Passes
 from normkit.torch._plans import passes_for
+from normkit.torch._repeat import remember
 
 _is_compiling = torch.compiler.is_compiling
-_is_grad_enabled = torch.is_grad_enabled
 
 
-def normalize(norm: Norm, operands: Operands, running: Running) -> Tensor:
+def normalize(norm: Norm, operands: Operands, running: Running, layer: Any = None) -> Tensor:
+    """A `layer` is told how to repeat the call."""
     if _is_compiling():
         return _without_plan(norm, operands, running)
     if running.updates and _private.backward_pass_id() >= 0:
@@ -31,20 +32,13 @@ def normalize(norm: Norm, operands: Operands, running: Running) -> Tensor:
     if passes is None:
         return _without_plan(norm, operands, running)
     if not passes.arranges:
-        return _run(passes, operands, running)
+        if layer is not None:
+            remember(layer, passes, operands, running)
+        return run_passes(passes, *operands, running)
     if operands.mask is not None:
         check_mask_values(operands.mask)
-    y = _run(passes, passes.arrange(operands), running)
+    y = run_passes(passes, *passes.arrange(operands), running)
     return y if passes.output_format is None else y.contiguous(memory_format=passes.output_format)
-
-
-def _run(passes: Passes, operands: Operands, running: Running) -> Tensor:
-    x, weight, bias, residual, mask = operands
-    if _is_grad_enabled():
-        for tensor in (x, weight, bias, residual):
-            if tensor is not None and tensor.requires_grad:
-                return Normalize.apply(x, weight, bias, residual, (passes, mask, running))
-    return passes.forward(x, weight, bias, residual, mask, running, 0)[0]
 
 
 def _without_plan(norm: Norm, operands: Operands, running: Running) -> Tensor:

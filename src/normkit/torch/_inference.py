@@ -42,7 +42,7 @@ def infer_small(layer: Any, x: Any, activation: Any, slope: float, residual: Any
     weight, bias, mean, variance, versions = _private.batch_norm_state(layer)
     if mean is None or x.dtype is not mean.dtype or "_compute" in layer.__dict__ or _settings.BACKEND != "auto":
         return None
-    if activation is not None and activation not in _settings.ACTIVATIONS:
+    if layer._mask_for is not None or (activation is not None and activation not in _settings.ACTIVATIONS):
         return None
     if residual is not None and (
         type(residual) is not Tensor or (residual.shape, residual.dtype) != (x.shape, x.dtype)

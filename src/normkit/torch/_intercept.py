@@ -55,7 +55,7 @@ def intercepted(layers: Collection[Any], stand_in: StandIn) -> Iterator[None]:
 
     try:
         for layer in ours:
-            layer.__dict__["_compute"] = replacement(layer)
+            layer._compute = replacement(layer)  # type: ignore[method-assign]
         with _PlainLayers(plain, stand_in) if plain else contextlib.nullcontext():
             yield
     finally:

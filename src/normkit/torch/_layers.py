@@ -16,8 +16,10 @@ from normkit.torch._dispatch import normalize
 from normkit.torch._inference import infer_small
 from normkit.torch._operands import NO_RUNNING, NOT_QUANTIZABLE, Operands, Running
 from normkit.torch._portable import finish, memory_format
+from normkit.torch._repeat import Repeat
 
 BATCH_OPTIONS = {"unbiased_running_var": True, "ghost_size": None, "renorm": None, "allow_single": False}
+DERIVED = ("_near_zero", "_repeat")  # from the other attributes, the mode among them
 _is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
 
 if TYPE_CHECKING:
@@ -42,18 +44,19 @@ class Layer(_AnyModule):
     _stock_strides = False
     # Kept by `infer_small`, for BatchNorm alone.
     _near_zero: tuple[Any, bool] | None = None
+    _repeat: Repeat | None = None
     # Set by `masked`.
     _mask_for: Callable[[Tensor], Tensor | None] | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _settings.ATTRIBUTE_CHECKS and not (value is None and isinstance(self, nn.RMSNorm)):
             _settings.ATTRIBUTE_CHECKS[name](value)
+        for derived in DERIVED:
+            self.__dict__.pop(derived, None)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in super().__getstate__().items() if name not in ("_mask_for", "_near_zero")
-        }
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_mask_for", *DERIVED)}
 
     def forward(
         self,
@@ -65,9 +68,12 @@ class Layer(_AnyModule):
         mask: Tensor | None = None,
     ) -> Tensor:
         """activation(norm(input) + residual). Positions where `mask` is False are left out."""
-        if not (self.training or _is_grad_enabled() or _is_compiling()) and self._near_zero and self._stock_strides:
-            unmasked = mask is None and self._mask_for is None
-            y = infer_small(self, input, activation, negative_slope, residual) if unmasked else None
+        if mask is None and not _is_compiling():
+            y = None
+            if not (self.training or _is_grad_enabled()) and self._stock_strides and self._near_zero:
+                y = infer_small(self, input, activation, negative_slope, residual)
+            if y is None and self._repeat is not None:
+                y = self._repeat.run(self, input, activation, negative_slope, residual)
             if y is not None:
                 return y
         if not isinstance(input, Tensor):
@@ -126,7 +132,7 @@ class Layer(_AnyModule):
         return supplied, running._replace(mean=running.mean.clone(), variance=running.variance.clone())
 
     def _compute(self, norm: Norm, operands: Operands, running: Running) -> Tensor:
-        return normalize(norm, operands, running)
+        return normalize(norm, operands, running, self)
 
     def __prepare_scriptable__(self) -> Self:
         raise RuntimeError("TorchScript cannot compile normkit's layers; call normkit.torch.revert(model) first")
@@ -222,8 +228,6 @@ class BatchNorm(Tracking):
         mean, variance, counter = self._statistics()
         if not self.training and mean is not None:
             return Norm("batch", self.eps, activation, slope, True), Running(mean, variance)
-        if not _is_compiling():
-            self.__dict__.pop("_near_zero", None)  # the kernels write the statistics unseen
         group, renorm, ghost_size = (self._group() if self._synchronized else None, self.renorm, self.ghost_size)
         options = (self.unbiased_running_var, ghost_size, renorm is not None, self.allow_single)
         norm = Norm("batch", self.eps, activation, slope, False, 1, (), *options, group is not None and not ghost_size)
@@ -279,7 +283,7 @@ class InstanceNorm(Tracking):
     def _compute(self, norm: Norm, operands: Operands, running: Running) -> Tensor:
         x, weight, bias, residual, mask = operands
         if x.dim() > _private.unbatched_rank(self):
-            return normalize(norm, operands, running)
+            return normalize(norm, operands, running, self)
         residual, mask = [tensor.unsqueeze(0) if isinstance(tensor, Tensor) else tensor for tensor in (residual, mask)]
         return normalize(norm, Operands(x.unsqueeze(0), weight, bias, residual, mask), running).squeeze(0)
 
@@ -313,7 +317,7 @@ class LayerNorm(Layer, nn.LayerNorm):
 
     def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
         norm = Norm("layer", self.eps, activation, slope, False, 1, tuple(self.normalized_shape))
-        return normalize(norm, Operands(x, *self._affine(), residual, mask), NO_RUNNING)
+        return normalize(norm, Operands(x, *self._affine(), residual, mask), NO_RUNNING, self)
 
 
 class RMSNorm(Layer, nn.RMSNorm):
@@ -330,7 +334,7 @@ class RMSNorm(Layer, nn.RMSNorm):
     def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
         eps = functional.default_rms_eps(x) if self.eps is None else self.eps
         norm = Norm("rms", eps, activation, slope, False, 1, tuple(self.normalized_shape))
-        return normalize(norm, Operands(x, *self._affine(), residual, mask), NO_RUNNING)
+        return normalize(norm, Operands(x, *self._affine(), residual, mask), NO_RUNNING, self)
 
 
 def _refuse_to_quantize(*arguments: Any) -> None:

@@ -90,6 +90,8 @@ def _dense(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Any, ...]:
 class Passes:
     """Planned once for the shapes, strides and types of a call, and shared by all calls like it."""
 
+    matches: Callable[..., bool]  # whether a call's tensors are like those; set by `passes_for`
+
     def __init__(self, norm: Norm, operands: Operands, running: Running, threads: int) -> None:
         x, weight, bias, residual, mask = operands
         self.norm, self.shape, self.dtype, self.device = norm, x.shape, x.dtype, x.device

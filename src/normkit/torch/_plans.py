@@ -64,5 +64,8 @@ def passes_for(norm: Norm, operands: Operands, running: Running, threads: int = 
     passes = _plan(norm, operands, running, threads)
     if len(_plans) >= _MOST_KEYS:
         _plans.clear()
-    _plans[key] = [(_private.matcher(*tensors), passes), *known][:_MOST_PLANS_A_KEY]
+    matches = _private.matcher(*tensors)
+    if passes is not None:
+        passes.matches = matches
+    _plans[key] = [(matches, passes), *known][:_MOST_PLANS_A_KEY]
     return passes

@@ -25,7 +25,6 @@ _SET_BY_CONVERT = (
     "_synchronized",
     "_mask_for",
     "_renorm",
-    "_near_zero",
     *BATCH_OPTIONS,
 )
 
@@ -125,7 +124,7 @@ def unswap(module: Any) -> None:
         return
     if "_stock_class" in module.__dict__:
         del module.process_group
-    for name in _SET_BY_CONVERT:
+    for name in (*_SET_BY_CONVERT, *_layers.DERIVED):
         module.__dict__.pop(name, None)
     module.__class__ = stock
     # PyTorch's operator refuses 16-bit parameters beside float32 statistics.
