@@ -24,7 +24,7 @@ def fusions(monkeypatch):
     """What each call of a layer really had fused with it."""
     seen, normalize = [], _layers.normalize
 
-    def spy(norm, operands, running):
+    def spy(norm, operands, running, layer=None):
         seen.append(" + ".join(filter(None, ["add" if operands.residual is not None else "", norm.activation])))
         return normalize(norm, operands, running)
 

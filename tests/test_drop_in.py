@@ -200,7 +200,7 @@ CHANGES = {
     "no bias": lambda layer: layer.register_parameter("bias", None),
     "new buffer": lambda layer: layer.register_buffer("running_mean", layer.running_mean + 1),
     "no counter": lambda layer: layer.register_buffer("num_batches_tracked", None),
-    "no statistics": lambda layer: [layer.register_buffer(name, None) for name in ("running_mean", "running_var")],
+    "no statistics": lambda layer: [layer.register_buffer(name, None) for name, _ in list(layer.named_buffers())],
     "parametrized": lambda layer: nn.utils.parametrize.register_parametrization(layer, "weight", nn.Softplus()),
     "type": lambda layer: layer.double(),
 }
