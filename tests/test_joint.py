@@ -337,6 +337,7 @@ def test_explain_names_the_steps_and_their_limits(use_backend):
     assert not any(row.joint for row in nk.explain(nk.convert(model, fuse=False)))
 
 
+@pytest.mark.skipif(not joint.rules.AVX, reason="covariance needs AVX")
 def test_large_inputs_take_the_steps_by_default_and_save_less():
     model = nn.Sequential(stem(16), Tail(16, 96, nn.ReLU6)).to(memory_format=torch.channels_last)
     x = last(torch.randn(8, 16, 112, 112)).requires_grad_()

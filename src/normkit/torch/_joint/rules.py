@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit import _layout, _private
-from normkit._cpu.machine import AVX
+from normkit._cpu.machine import AVX, AVX512
 from normkit._layout import Window
 from normkit._settings import GATED_ACTIVATIONS
 from normkit.torch._layers import BatchNorm
@@ -28,7 +28,8 @@ class Limit(NamedTuple):
 # By step, kind of kernels and type.
 LIMITS: dict[str, dict[tuple[str, torch.dtype], Limit]] = {
     "covariance": {
-        **({("cpu", torch.float32): Limit(8 * _MB, 64), ("cpu", torch.bfloat16): Limit(16 * _MB, 16)} if AVX else {}),
+        **({("cpu", torch.float32): Limit(8 * _MB, 64 if AVX512 else 24)} if AVX else {}),
+        **({("cpu", torch.bfloat16): Limit(16 * _MB, 16)} if AVX512 else {}),
         ("gpu", torch.bfloat16): Limit(48 * _MB, 256),
     },
     "pooling": {
