@@ -32,7 +32,7 @@ def installed(folder, source, extra=""):
         run(folder, programs / "pip", "wheel", "--no-deps", ROOT)
         requirement = f"{next(folder.glob('normkit-*.whl'))}{extra}"
     else:
-        requirement = f"normkit{extra} @ git+{ROOT.as_uri()}"
+        requirement = f"normkit{extra} @ git+{ROOT.as_uri().replace('://', '://localhost')}"  # older pips want a host
     run(folder, programs / "pip", "install", requirement)
     return programs
 
