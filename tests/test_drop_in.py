@@ -229,3 +229,11 @@ def test_a_repeated_call_sees_every_change_of_arguments():
         wanted = nk.functional.layer_norm(x, (8,), **fused)
         assert torch.equal(layer(x, **fused), wanted) and torch.equal(layer(x, **fused), wanted)
     assert layer._repeat.run(layer, x, None, 0.01, residual) is not None
+
+
+def test_a_repeated_call_sees_statistics_that_are_registered_later():
+    layer, x = nk.BatchNorm1d(3, eps=0.75, track_running_stats=False).eval(), torch.randn(4, 3)
+    layer(x)
+    layer.register_buffer("running_mean", torch.ones(3))
+    layer.register_buffer("running_var", torch.full((3,), 0.25))
+    torch.testing.assert_close(layer(x), x - 1)

@@ -51,9 +51,16 @@ class Layer(_AnyModule):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _settings.ATTRIBUTE_CHECKS and not (value is None and isinstance(self, nn.RMSNorm)):
             _settings.ATTRIBUTE_CHECKS[name](value)
+        self._drop_derived()
+        super().__setattr__(name, value)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        self._drop_derived()
+        super().register_buffer(name, tensor, persistent)
+
+    def _drop_derived(self) -> None:
         for derived in DERIVED:
             self.__dict__.pop(derived, None)
-        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in ("_mask_for", *DERIVED)}
@@ -228,7 +235,7 @@ class BatchNorm(Tracking):
         mean, variance, counter = self._statistics()
         if not self.training and mean is not None:
             return Norm("batch", self.eps, activation, slope, True), Running(mean, variance)
-        group, renorm, ghost_size = (self._group() if self._synchronized else None, self.renorm, self.ghost_size)
+        group, renorm, ghost_size = self._group(), self.renorm, self.ghost_size
         options = (self.unbiased_running_var, ghost_size, renorm is not None, self.allow_single)
         norm = Norm("batch", self.eps, activation, slope, False, 1, (), *options, group is not None and not ghost_size)
         if mean is None or not self.track_running_stats:
