@@ -12,7 +12,7 @@ from torch import Tensor, distributed, nn
 
 import normkit.numpy
 import normkit.torch as nk
-from normkit.torch._timing import race
+from normkit._cli.timing import race
 
 CPU = torch.device("cpu")
 

@@ -18,7 +18,7 @@ from cases import SUITES, Case
 from report import DEVICE, show
 
 import normkit.torch as nk
-from normkit.torch._timing import environment, race
+from normkit._cli.timing import environment, race
 
 
 def measure(case: Case, device: str, compiled: bool, with_peers: bool, turns: int) -> dict[str, float]:

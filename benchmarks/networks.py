@@ -15,9 +15,9 @@ from torch.fx.experimental.optimization import fuse
 
 import normkit.torch as nk
 from normkit._cli.bench import saved_bytes
-from normkit.torch._batches import tensors_in
-from normkit.torch._joint import rules
-from normkit.torch._timing import race
+from normkit.torch._tools.batches import tensors_in
+from normkit.torch._fusions import rules
+from normkit._cli.timing import race
 
 ON_GPU = DEVICE.type == "cuda"
 

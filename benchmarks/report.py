@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from normkit.torch._timing import environment
+from normkit._cli.timing import environment
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim.swa_utils import update_bn
 
 import normkit.torch as nk
-from normkit.torch._timing import race
+from normkit._cli.timing import race
 
 FIRST_CALL = """
 import time, torch, normkit.torch as nk

@@ -19,10 +19,10 @@ from torch import nn
 from triton.backends.compiler import GPUTarget
 
 import normkit.torch as nk
-from normkit import _settings
-from normkit._gpu import plan, runtime
-from normkit._gpu.kernels import pointwise
-from normkit._gpu.kernels.entry import normkit_kernel
+from normkit._backends.triton import runtime, tuning
+from normkit._backends.triton.kernels import pointwise
+from normkit._backends.triton.kernels.entry import normkit_kernel
+from normkit._core import settings
 
 LAST = (0, 2, 3, 1)
 BF16 = torch.bfloat16
@@ -60,8 +60,10 @@ def main(capability, part):
     runtime._probe.warmup(torch.zeros(1, dtype=torch.int32), grid=(1,))
     seen = {}
 
-    def launch(kernel, programs, stream, tensors, addresses, integers):
-        compiled = kernel.function.warmup(*tensors, *integers, *kernel.constants, grid=(programs,), **kernel.options)
+    def launch(kernel, programs, tensors, addresses, integers):
+        compiled = kernel.function.warmup(
+            *kernel.present(tensors), *integers, *kernel.constants, grid=(programs,), **kernel.options
+        )
         if kernel in seen:
             assert seen[kernel] is compiled, "a direct launch would run code compiled for other arguments"
             return
@@ -72,7 +74,7 @@ def main(capability, part):
         report["tensor_cores"] = "mma" in compiled.asm["ptx"]
         print(json.dumps(report | resources(compiled.asm["cubin"]) | {"shared": compiled.metadata.shared}), flush=True)
 
-    _settings.BACKEND = "triton"
+    settings.BACKEND = "triton"
     runtime.INTERPRETED, runtime.Kernel.launch = True, launch
     {"layers": launch_layers, "joint": launch_joint_steps}[part](launch, seen)
 
@@ -80,7 +82,7 @@ def main(capability, part):
 def launch_joint_steps(launch, seen):
     joint.allow_everywhere(pytest.MonkeyPatch())
     variant = pointwise.Variant
-    pointwise.Variant = lambda *fields: variant(*fields)._replace(interpreted=False)
+    pointwise.Variant = lambda **fields: variant(**fields)._replace(interpreted=False)
     for model, shapes in [
         (joint.Tail(256, 1024), [(2, 256, 5, 5), (2, 1024, 5, 5)]),
         (joint.Tail(16, 96, nn.ReLU6), [(2, 16, 5, 5)]),
@@ -93,16 +95,13 @@ def launch_joint_steps(launch, seen):
 def launch_layers(launch, seen):
     for problem in PROBLEMS:
         run_torch(problem, problem.data(), "cpu")
-    plan.WIDE_FROM = 0
+    tuning.WIDE_FROM = 0
     problem = Problem("batch", (8, 16, 24, 24), BF16, masked=True)
     run_torch(problem, problem.data(), "cpu")
     kernel = next(reversed(seen))
-    x = torch.zeros(64)
-    tensors = [x] * 10 + [x.long(), x, x, x, x.int()]
-    shared = runtime.Kernel(
-        normkit_kernel, ("correct_shared", kernel.constants[1]._replace(backward=False, has_running=True)), 8, None, ()
-    )
-    launch(shared, 1, 0, [*tensors[:7], x.double(), *tensors[8:]], None, [1] * 16)
+    variant = kernel.constants[1]._replace(backward=False, has_running=True)
+    shared = runtime.Kernel(normkit_kernel, ("correct_shared", variant), 8, kernel.device, kernel.dtypes)
+    launch(shared, 1, [None] * len(kernel.dtypes), None, [1] * 16)
 
 
 if __name__ == "__main__":

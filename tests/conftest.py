@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Test processes run side by side, and threads that spin would starve each other.
@@ -6,13 +7,14 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 import pytest
 import torch
 
+# Compiling makes millions of objects, and each full collection walks all of PyTorch's.
+gc.set_threshold(50_000, 20, 100)
 GPU = torch.cuda.is_available()
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
-from normkit import _settings  # noqa: E402
-from normkit.torch import _plans  # noqa: E402
-from normkit.torch._joint import shared  # noqa: E402
+from normkit._core import cache, settings  # noqa: E402
+from normkit.torch._compat import private  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -26,13 +28,13 @@ def use_backend(monkeypatch):
 
     def use(name):
         device = "cuda" if name == "triton" and GPU else "cpu"
-        monkeypatch.setattr(_settings, "BACKEND", "auto" if name == "numba" or device == "cuda" else name)
-        monkeypatch.setattr(_plans, "_plans", {})
-        shared._launcher.cache_clear()
+        monkeypatch.setattr(settings, "BACKEND", "auto" if name == "numba" or device == "cuda" else name)
+        monkeypatch.setattr(cache, "plans", {})
+        if name == "triton":
+            round_as_a_gpu_does(monkeypatch)
         return torch.device(device)
 
-    yield use
-    shared._launcher.cache_clear()
+    return use
 
 
 @pytest.fixture(params=["numba", "reference", "triton"])
@@ -44,22 +46,22 @@ def device(request, use_backend):
 @pytest.fixture
 def poisoned_memory(monkeypatch):
     """Fills every buffer that a kernel is given with NaN or ones, so that unwritten output shows."""
-    from normkit import _private
 
     def poison(allocate):
         def allocate_poisoned(shape, strides, dtype):
+            # Statistics are bytes, and eight of 255 are a NaN.
             return allocate(shape, strides, dtype).fill_(
                 torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max
             )
 
         return allocate_poisoned
 
-    monkeypatch.setattr(_private, "empty_on_cpu", poison(_private.empty_on_cpu))
-    monkeypatch.setattr(_private, "empty_on_gpu", poison(_private.empty_on_gpu))
+    monkeypatch.setattr(cache, "plans", {})
+    monkeypatch.setattr(private, "empty_on_cpu", poison(private.empty_on_cpu))
+    monkeypatch.setattr(private, "empty_on_gpu", poison(private.empty_on_gpu))
 
 
-@pytest.fixture
-def faithful_interpreter(monkeypatch):
+def round_as_a_gpu_does(monkeypatch):
     """Triton's interpreter truncates to bfloat16, where a GPU rounds to the nearest."""
     from triton.runtime import interpreter
 

@@ -8,33 +8,37 @@ from models import randomized
 from torch import nn
 
 import normkit.torch as nk
-from normkit.torch._convert import joining
-from normkit.torch._joint import frozen, rules
+from normkit._backends.cpu import tuning as cpu_tuning
+from normkit._backends.triton import tuning as triton_tuning
+from normkit._core.backend import Limit
+from normkit.torch._fusions import branch_sum, covariance, pooling, scaled_weights
 
-STEPS = {
-    "covariance": joining.Covariance,
-    "pooling": joining.Pooling,
-    "scaled weights": frozen.Shift,
-    "branch sum": joining.Branch,
-}
+STEPS = {step.NAME: step for step in (covariance, pooling, scaled_weights, branch_sum)}
+TUNINGS = {"numba": cpu_tuning, "triton": triton_tuning}
 ACTIVATIONS = [nn.Identity, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.Hardswish]
 
 
 def allow_everywhere(monkeypatch):
     """Lifts the limits on size, and those on type that are there for speed. Gives a count of the steps taken."""
     taken = collections.Counter()
-    dtypes = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-    for step, function in STEPS.items():
-        limits = {(kind, dtype): rules.Limit(0) for kind in ("cpu", "gpu") for dtype in dtypes}
-        if step == "covariance":
-            limits = {key: limit for key, limit in limits.items() if key[0] == "cpu" or key[1] == torch.bfloat16}
-        if step == "pooling":
-            del limits["gpu", torch.float32]
-        monkeypatch.setitem(rules.LIMITS, step, limits)
-        counted = lambda *arguments, step=step, apply=function.apply: taken.update([step]) or apply(*arguments)  # noqa: E731
-        monkeypatch.setattr(function, "apply", counted, raising=False)
-    monkeypatch.setattr(rules, "FEWEST_ELEMENTS", {True: 1, False: 1})
-    monkeypatch.setattr(rules, "_ACTIVATIONS_A_WEIGHT", 0)
+    every_type = {"float64", "float32", "bfloat16", "float16"}
+    on_triton = {"covariance": {"bfloat16"}, "pooling": every_type - {"float32"}}
+
+    def counted(step, run):
+        def run_and_count(*arguments):
+            result = run(*arguments)
+            taken.update([step] * (result is not None))
+            return result
+
+        return run_and_count
+
+    for name, step in STEPS.items():
+        monkeypatch.setitem(cpu_tuning.JOINT_LIMITS, name, dict.fromkeys(every_type, Limit(0)))
+        monkeypatch.setitem(triton_tuning.JOINT_LIMITS, name, dict.fromkeys(on_triton.get(name, every_type), Limit(0)))
+        monkeypatch.setattr(step, "run", counted(name, step.run))
+    for tuning in TUNINGS.values():
+        monkeypatch.setattr(tuning, "FEWEST_JOINED", 1)
+    monkeypatch.setattr(scaled_weights, "_ACTIVATIONS_A_WEIGHT", 0)
     return taken
 
 

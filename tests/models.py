@@ -7,7 +7,7 @@ from oracle import assert_near
 from torch import nn
 
 import normkit.torch as nk
-from normkit.torch._batches import tensors_in
+from normkit.torch._tools.batches import tensors_in
 
 
 class Block(nn.Module):
@@ -49,12 +49,21 @@ def results(model, inputs, backward=True):
     return found | {f"gradient of {name}": p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
+def assert_all_near(actual, wanted, tolerance, what=""):
+    """Some results are 0 but for rounding, as the gradient of a bias before a norm is. The others give their scale."""
+    assert list(actual) == list(wanted)
+    largest = max(float(values.detach().abs().max()) for values in wanted.values() if values.numel())
+    for name in wanted:
+        cancels = (
+            not str(name).startswith(("output", "input")) and not str(name).endswith("running_var") and name != "y"
+        )
+        assert_near(actual[name], wanted[name], tolerance, f"{name} {what}", cancels * min(largest, 1) / 1000)
+
+
 def assert_same(converted, original, *inputs, tolerance=1e-9, modes=(True, False), **keywords):
     for training in modes:
         actual, wanted = (results(model.train(training), keywords or inputs) for model in (converted, original))
-        assert list(actual) == list(wanted)
-        for name in wanted:
-            assert_near(actual[name], wanted[name], tolerance, f"{name}, training={training}")
+        assert_all_near(actual, wanted, tolerance, f"with training={training}")
 
 
 def pair(model, **options):

@@ -4,23 +4,25 @@ import math
 import random
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch.nn import functional as F
 
+import normkit.numpy as layers
 import normkit.torch as nk
 
-TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 SLOPE = 0.2
 KINKS = {"relu": [0], "leaky_relu": [0], "relu6": [0, 6], "hardswish": [-3, 3]}
 
 
-def assert_near(actual, expected, tolerance, what=""):
-    """The largest error, relative to the largest expected value or to 1."""
+def assert_near(actual, expected, tolerance, what="", scale=0.0):
+    """The largest error, relative to the largest expected value. Where terms cancel in that, `scale` is their size."""
     actual, expected = (torch.as_tensor(t).detach().cpu().double() for t in (actual, expected))
     assert actual.shape == expected.shape, what
     if expected.numel():
-        error = (actual - expected).abs().max() / expected.abs().max().clamp(min=1)
-        assert error <= tolerance, f"{what}: error {error:.2e} above {tolerance:.0e}"
+        error, size = (actual - expected).abs().max(), expected.abs().max().clamp(min=scale)
+        assert error <= tolerance * size, f"{what}: error {error / size:.2e} above {tolerance:.0e}"
 
 
 def activate(name, z):
@@ -188,14 +190,41 @@ def run_torch(problem, data, device, wrap=lambda layer: layer):
     return dict(layer.named_buffers()) | {"y": y} | {f"d{name}": g for name, g in zip(leaves, gradients, strict=True)}
 
 
-def check(problem, run, slack=1):
+def run_numpy(problem, data):
+    arrays = {name: (problem.laid_out(t) if t.shape == problem.shape else t).numpy() for name, t in data.items()}
+    options = {"eps": problem.eps, "affine": problem.affine}
+    if problem.tracks:
+        kind = getattr(layers, f"{problem.kind.title()}Norm{max(len(problem.shape) - 2, 1)}D")
+        layer = kind(momentum=problem.momentum, track_running_stats=True, **options, **problem.options)
+    elif problem.kind == "group":
+        layer = layers.GroupNorm(problem.groups, problem.shape[1], **options)
+    else:
+        layer = (layers.LayerNorm if problem.kind == "layer" else layers.RMSNorm)(problem.parameter_shape, **options)
+    layer.load_state_dict({key: data[key] for key in ("weight", "bias", "running_mean", "running_var") if key in data})
+    for array in arrays.values():
+        array.flags.writeable = False
+    fused = {"activation": problem.activation, "negative_slope": SLOPE, "residual": arrays.get("residual")}
+    y = layer.train(problem.training)(arrays["x"], **fused, mask=arrays.get("mask"))
+    results = {"y": y, "dx": layer.backward(arrays["dy"] if problem.seed % 3 else np.ascontiguousarray(arrays["dy"]))}
+    assert y.dtype == results["dx"].dtype == arrays["x"].dtype
+    results |= {"dweight": layer.grad_gamma, "dbias": layer.grad_beta, "dresidual": layer.grad_residual}
+    results |= {key: values for key, values in layer.state_dict().items() if key not in ("weight", "bias")}
+    return {name: values for name, values in results.items() if values is not None}
+
+
+def check(problem, run):
     data = problem.data()
     wanted = expected(problem, data)
     actual = run(problem, data)
     assert set(actual) == set(wanted)
+    # A single channel's sum may happen to be near 0.
+    terms = float(data["dy"].double().nan_to_num(0).norm()) / math.prod(problem.parameter_shape) ** 0.5
+    scales = {"dweight": terms, "dbias": terms, "running_mean": problem.scale * problem.momentum}
     for name, values in wanted.items():
-        precision = torch.promote_types(problem.dtype, torch.float32) if name.startswith("running") else problem.dtype
-        assert_near(actual[name], values, TOLERANCE[precision] * slack, f"{name} of {problem}")
+        precision = (
+            problem.dtype if name in ("y", "dx", "dresidual") else torch.promote_types(problem.dtype, torch.float32)
+        )
+        assert_near(actual[name], values, TOLERANCE[precision], f"{name} of {problem}", scales.get(name, 0.0))
 
 
 def random_problem(seed, kind, most=20_000, **fixed):

@@ -16,19 +16,19 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as nk
-from normkit.torch import _layers
+from normkit.torch._run.plan import Plan
 
 
 @pytest.fixture
 def fusions(monkeypatch):
-    """What each call of a layer really had fused with it."""
-    seen, normalize = [], _layers.normalize
+    """What each call of a kernel really had fused with it."""
+    seen, forward = [], Plan.forward
 
-    def spy(norm, operands, running, layer=None):
-        seen.append(" + ".join(filter(None, ["add" if operands.residual is not None else "", norm.activation])))
-        return normalize(norm, operands, running)
+    def spy(plan, call, *arguments, **keywords):
+        seen.append(" + ".join(filter(None, ["add" * plan.job.has_residual, plan.job.activation])))
+        return forward(plan, call, *arguments, **keywords)
 
-    monkeypatch.setattr(_layers, "normalize", spy)
+    monkeypatch.setattr(Plan, "forward", spy)
     return seen
 
 
@@ -173,8 +173,8 @@ def other_statements(self, x):
 @pytest.mark.parametrize(("forward", "expected"), FORWARDS)
 def test_forwards(forward, expected, fusions):
     converted, original = pair(type("Custom", (Block,), {"forward": forward})())
-    assert_same(converted, original, images(), modes=[True])
-    assert tuple(fusions) == expected
+    assert_same(converted, original, images(), modes=[True, True])
+    assert tuple(fusions) == 2 * expected
     assert_same(converted, original, images(), modes=[False])
 
 

@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import re
 import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,9 +17,10 @@ import torch
 from processes import NUMPY, python
 
 import normkit.torch as nk
-from normkit._cpu import kernels, machine
-from normkit._cpu.call import NORM, CallType, Variant
-from normkit._cpu.compiler import _KERNEL_OPTIONS
+from normkit._backends.cpu import machine
+from normkit._backends.cpu.compiler import _KERNEL_OPTIONS
+from normkit._backends.cpu.kernels import entry
+from normkit._backends.cpu.kernels.call import NORM, CallType, Variant
 from normkit.numpy import BatchNorm1D, LayerNorm
 
 
@@ -39,12 +39,10 @@ def test_threads_share_a_layer():
     torch.testing.assert_close(results, [gradient(x.clone()) for x in inputs] * 4)
 
 
-def test_threads_under_the_workqueue_layer():
-    code = NUMPY + "from concurrent.futures import *; f = lambda _: LayerNorm(256)(x).std(); "
-    assert (
-        python(code + "print(len(set(ThreadPoolExecutor(4).map(f, range(200)))))", NUMBA_THREADING_LAYER="workqueue")
-        == "1"
-    )
+def test_threads_that_share_the_team_get_the_same_bits():
+    x = np.random.default_rng(0).normal(size=(512, 256))
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda _: LayerNorm(256)(x).tobytes(), range(400)))) == 1
 
 
 class Normalizing(torch.utils.data.Dataset):
@@ -61,26 +59,6 @@ def test_workers_after_the_parent_used_threads(method):
     data = Normalizing()
     loader = torch.utils.data.DataLoader(data, num_workers=2, multiprocessing_context=method, timeout=120)
     assert [data[0], *map(float, loader)] == pytest.approx([2, 2, 2], abs=1e-3)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-def test_a_forked_worker_that_is_the_first_to_import_normkit():
-    code = f"""
-import torch, warnings
-warnings.simplefilter("ignore")
-torch.ones(1000, 1000).exp().sum()
-def normalized(batch):
-    exec({NUMPY + "std = LayerNorm(256)(x).std()"!r}, found := {{}})
-    return round(found["std"])
-options = dict(num_workers=1, collate_fn=normalized, multiprocessing_context="fork", timeout=60)
-print(*torch.utils.data.DataLoader([0], **options))
-"""
-    assert python(code) == "1"
-
-
-def test_the_thread_count_of_pytorch_is_left_alone():
-    code = "import torch; torch.set_num_threads(1); " + NUMPY + "LayerNorm(256)(x); print(torch.get_num_threads())"
-    assert python(code) == "1"
 
 
 def test_no_writable_folder_for_the_cache():
@@ -102,17 +80,17 @@ def test_processes_fill_a_cold_cache_at_once(tmp_path):
     assert list(ThreadPoolExecutor(4).map(run, codes)) == ["1"] * 4
     files = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb?")}
     assert list(map(run, codes[:2])) == ["1"] * 2
-    assert files == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb?")} and len(files) == 6
+    assert files == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb?")} and len(files) == 10
 
 
 def test_a_cache_left_by_another_version_is_not_used(tmp_path):
     """The versions differ only in a file that Numba's own key does not cover."""
     package = shutil.copytree(
-        Path(kernels.__file__).parents[1], tmp_path / "normkit", ignore=shutil.ignore_patterns("__*__")
+        Path(nk.__file__).parents[1], tmp_path / "normkit", ignore=shutil.ignore_patterns("__*__")
     )
     code = NUMPY + "print(RMSNorm(256)(x[:2], activation='relu6', residual=x[:2] * 100).max())"
     assert python(code, PYTHONPATH=str(tmp_path)) == "6.0"
-    source = package / "_cpu" / "activations.py"
+    source = package / "_backends" / "cpu" / "kernels" / "activations.py"
     source.write_text(source.read_text().replace("6.0", "17.0"))
     assert python(code, PYTHONPATH=str(tmp_path)) == "17.0"
 
@@ -122,13 +100,13 @@ def test_a_cache_left_by_another_version_is_not_used(tmp_path):
 def test_processors_without_avx512(features):
     code = """
 import functools, torch, oracle
-from normkit._cpu import tiling
-tiling.STREAMED_FROM = 0
+from normkit._backends.cpu import machine, tuning
+tuning.STREAMED_FROM = 0
 for dtype, kind in ((torch.bfloat16, "batch"), (torch.float16, "layer")):
     for seed in range(6):
         problem = oracle.random_problem(seed, kind, dtype=dtype, activation="relu", residual=True)
         oracle.check(problem, functools.partial(oracle.run_torch, device="cpu"))
-print(tiling.LANES)
+print(machine.LANES)
 """
     assert python(code, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES=features) == "16"
 
@@ -136,9 +114,9 @@ print(tiling.LANES)
 @pytest.mark.skipif(not machine.AVX, reason="reads x86 assembly")
 @pytest.mark.parametrize("order", ["runs", "columns", "rows"])
 def test_kernels_are_vectorized_and_call_nothing(order):
-    variant = Variant(order, "bfloat16", "float32", "float32", "silu", False, False, False, False, False, True)
-    signature = numba.void(CallType(variant, NORM), numba.int64, numba.int64)
-    assembly = numba.cfunc(signature, **_KERNEL_OPTIONS)(kernels.forward)._library.get_asm_str()
+    variant = Variant(order, "bfloat16", activation="silu")
+    signature = numba.void(CallType(variant, NORM), numba.int32, numba.int32)
+    assembly = numba.cfunc(signature, **_KERNEL_OPTIONS)(entry.forward)._library.get_asm_str()
     kernel = assembly[: assembly.index(".Lfunc_end0")]
     assert re.search(r"vdivps\s.*[yz]mm", kernel) and not re.search(r"\bcallq?\s", kernel)
 

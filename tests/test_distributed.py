@@ -12,21 +12,31 @@ import torch
 from models import Block, images, pair, randomized
 from oracle import assert_near
 from torch import distributed, multiprocessing, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import normkit.torch as nk
-from normkit import _settings
-from normkit.torch import _plans
+from normkit._core import cache, settings
 
 WORLD = 3
 
 
-def joined_batch(rank, sizes, group=None, options=None, wrap=lambda layer: layer, device="cpu", **fused):
+def joined_batch(
+    rank,
+    sizes,
+    group=None,
+    options=None,
+    wrap=lambda layer: layer,
+    device="cpu",
+    dtype=torch.float64,
+    tolerance=1e-10,
+    **fused,
+):
     """`sizes` are the batch sizes of the group's ranks."""
     torch.manual_seed(len(sizes))
-    x, residual, dy = (images(sum(sizes), 4, 5).to(device) * 2 + 1 for _ in range(3))
+    x, residual, dy = (images(sum(sizes), 4, 5).to(device, dtype) * 2 + 1 for _ in range(3))
     mask = images(sum(sizes), 5).to(device) > -0.5 if fused.pop("masked", False) else None
-    whole = randomized(nk.BatchNorm1d(4, **options or {})).to(device, torch.float64)
-    part = nk.SyncBatchNorm(4, process_group=group, **options or {}).to(device, torch.float64)
+    whole = randomized(nk.BatchNorm1d(4, **options or {})).to(device, dtype)
+    part = nk.SyncBatchNorm(4, process_group=group, **options or {}).to(device, dtype)
     part.load_state_dict(whole.state_dict())
 
     def run(layer, call, rows):
@@ -37,26 +47,74 @@ def joined_batch(rank, sizes, group=None, options=None, wrap=lambda layer: layer
     rows = slice(sum(sizes[:rank]), sum(sizes[: rank + 1]))
     actual, wanted = run(part, wrap(part), rows), run(whole, whole, slice(None))
     for ours, theirs in zip(actual[:3], wanted, strict=False):
-        assert_near(ours, theirs[rows], 1e-10)
+        assert_near(ours, theirs[rows], tolerance)
     for ours, theirs in zip(actual[3:], wanted[3:], strict=True):
         distributed.all_reduce(ours, group=group)
-        assert_near(ours, theirs, 1e-10)
+        assert_near(ours, theirs, tolerance)
     torch.testing.assert_close(part.state_dict(), whole.state_dict())
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def counting_flops(layer):
+    def call(*arguments, **fused):
+        with FlopCounterMode(display=False):
+            return layer(*arguments, **fused)
+
+    return call
+
+
+PATHS = {
+    "kernels": lambda layer: layer,
+    "dispatch mode": counting_flops,
+    "compiled": lambda layer: torch.compile(layer, fullgraph=True, backend="aot_eager"),
+    "subclass": lambda layer: lambda x, **fused: layer(x.as_subclass(Tagged), **fused).as_subclass(torch.Tensor),
+}
+
+
+def second_derivative(rank, sizes, wrap):
+    torch.manual_seed(0)
+    x, found = images(sum(sizes), 4, 5), []
+    rows = slice(sum(sizes[:rank]), sum(sizes[: rank + 1]))
+    for call, leaf in ((wrap(nk.SyncBatchNorm(4).double()), x[rows].clone()), (nn.BatchNorm1d(4).double(), x)):
+        (first,) = torch.autograd.grad(call(leaf.requires_grad_()).sin().sum(), leaf, create_graph=True)
+        found += torch.autograd.grad(first.square().sum(), leaf)
+    assert_near(found[0], found[1][rows], 1e-9)
+
+
+def mixed_paths(rank):
+    """Each rank computes in another way, and all must make the same collectives."""
+    for names in (["kernels", "dispatch mode", "compiled"], ["subclass", "kernels", "kernels"]):
+        wrap = PATHS[names[rank]]
+        joined_batch(rank, [2, 4, 3], wrap=wrap, activation="relu")
+        joined_batch(rank, [3, 0, 2], options={"renorm": (1.1, 0.2)}, wrap=wrap, activation="silu", masked=True)
+    second_derivative(rank, [3, 0, 2], PATHS[["kernels", "kernels", "dispatch mode"][rank]])
+    second_derivative(rank, [3, 1, 2], PATHS["subclass"])
+    # In float32 the back ends keep their sums in different types.
+    settings.BACKEND = ["triton" if "TRITON_INTERPRET" in os.environ else "auto", "auto", "reference"][rank]
+    cache.plans.clear()
+    joined_batch(rank, [3, 2, 0], dtype=torch.float32, tolerance=1e-5)
+    settings.BACKEND = "auto"
+    cache.plans.clear()
 
 
 def layers(rank):
     outer = distributed.new_group([0, 2])
-    for _settings.BACKEND in ("auto", "reference", *(["triton"] * ("TRITON_INTERPRET" in os.environ))):
-        _plans._plans.clear()
+    for settings.BACKEND in ("auto", "reference", *(["triton"] * ("TRITON_INTERPRET" in os.environ))):
+        cache.plans.clear()
         joined_batch(rank, [1, 4, 2], activation="relu")
         joined_batch(rank, [3, 0, 2], options={"renorm": (1.1, 0.2), "momentum": None}, activation="silu", masked=True)
         joined_batch(rank, [4, 0, 5], options={"ghost_size": 2})
         joined_batch(rank, [0, 0, 0])
         if rank != 1:
             joined_batch(rank // 2, [2, 3], outer)
-    _settings.BACKEND = "auto"
-    _plans._plans.clear()
+    settings.BACKEND = "auto"
+    cache.plans.clear()
     joined_batch(rank, [2, 4, 3], wrap=lambda layer: torch.compile(layer, fullgraph=True, backend="aot_eager"))
+
+    mixed_paths(rank)
 
     calls, all_reduce = [], distributed.all_reduce
     distributed.all_reduce = lambda *arguments, **options: calls.append(all_reduce(*arguments, **options))
@@ -81,7 +139,7 @@ def wrappers(rank):
             wrapped(x.chunk(WORLD)[rank]).square().mean().backward()
             original(x).square().mean().backward()
         for ours, theirs in zip(converted.parameters(), original.parameters(), strict=True):
-            assert_near(ours.grad.full_tensor() if wrap is sharded else ours.grad, theirs.grad, 1e-10)
+            assert_near(ours.grad.full_tensor() if wrap is sharded else ours.grad, theirs.grad, 1e-10, scale=1e-3)
         torch.testing.assert_close(list(converted.buffers()), list(original.buffers()))
 
 

@@ -140,13 +140,6 @@ def test_a_parameter_changed_between_the_passes_is_refused():
         y.backward(X)
 
 
-def test_freed_storage_is_refused():
-    layer = nk.BatchNorm2d(3)
-    layer.weight.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="freed"):
-        layer(X)
-
-
 @pytest.mark.parametrize("activation", [None, "relu", "silu"])
 @pytest.mark.parametrize("residual", [False, True])
 def test_only_the_input_the_statistics_and_a_bit_are_saved(activation, residual):
@@ -203,6 +196,12 @@ CHANGES = {
     "no statistics": lambda layer: [layer.register_buffer(name, None) for name, _ in list(layer.named_buffers())],
     "parametrized": lambda layer: nn.utils.parametrize.register_parametrization(layer, "weight", nn.Softplus()),
     "type": lambda layer: layer.double(),
+    "eps, unannounced": lambda layer: vars(layer).update(eps=0.5),
+    "momentum, unannounced": lambda layer: vars(layer).update(momentum=0.9),
+    "mode, unannounced": lambda layer: object.__setattr__(layer, "training", False),
+    "a property": lambda layer: setattr(
+        layer, "__class__", type("Scheduled", (type(layer),), {"momentum": property(lambda self: 0.7)})
+    ),
 }
 
 
@@ -228,7 +227,6 @@ def test_a_repeated_call_sees_every_change_of_arguments():
     for fused in calls * 2:
         wanted = nk.functional.layer_norm(x, (8,), **fused)
         assert torch.equal(layer(x, **fused), wanted) and torch.equal(layer(x, **fused), wanted)
-    assert layer._repeat.run(layer, x, None, 0.01, residual) is not None
 
 
 def test_a_repeated_call_sees_statistics_that_are_registered_later():

@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as nk
-from normkit import _settings
+from normkit._core import settings
+from normkit._core.activations import ACTIVATIONS
 
 LAST = (0, 2, 3, 1)
 KINDS = ["batch", "instance", "group", "layer", "rms"]
@@ -26,7 +27,7 @@ def state(layer):
 
 
 def test_variance_of_a_million_values_far_from_zero(device):
-    rows = 50_000 if device.type == "cpu" and _settings.BACKEND == "triton" else 1_000_000
+    rows = 50_000 if device.type == "cpu" and settings.BACKEND == "triton" else 1_000_000
     x = torch.randn(rows, 2, device=device) + 1000
     layer = nk.BatchNorm1d(2, momentum=1, device=device)
     layer(x)
@@ -256,7 +257,7 @@ def test_padding_is_not_data(device):
     assert layer.running_mean.item() == 5
 
 
-@pytest.mark.parametrize("activation", _settings.ACTIVATIONS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_keep_nan(activation, device):
     y = nk.BatchNorm1d(1, device=device).eval()(column(device, math.nan, 1), activation=activation)
     assert y.isnan().flatten().tolist() == [True, False]

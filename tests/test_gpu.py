@@ -14,11 +14,11 @@ import torch
 from oracle import Problem, assert_near, check, random_problem, run_torch
 
 import normkit.torch as nk
-from normkit import _private
-from normkit.torch import _portable
+from normkit.torch._compat import private
+from normkit.torch._run import cache, plain
 
 pytest.importorskip("triton")
-from normkit._gpu import plan, runtime
+from normkit._backends.triton import runtime, tuning
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 LAST = (0, 2, 3, 1)
@@ -77,7 +77,7 @@ def test_split_reductions_long_rows_and_wide_offsets(kind, variant, triton_devic
         "WIDE_FROM": 0,
     }
     for name, value in small.items():
-        monkeypatch.setattr(plan, name, value)
+        monkeypatch.setattr(tuning, name, value)
     masked = bool(variant) and kind not in ("layer", "rms")
     problems = [random_problem(seed, kind, 6000, masked=masked, **variant) for seed in range(200, 203)]
     problems += [
@@ -117,26 +117,25 @@ def test_later_launches_go_straight_to_the_launcher(monkeypatch):
     entry = {(3,): lambda *arguments, **options: calls.append("entry") or compiled}
     monkeypatch.setattr(runtime, "INTERPRETED", False)
     monkeypatch.setattr(runtime.Kernel, "direct", True)
-    monkeypatch.setattr(_private, "current_gpu", lambda: 0)
-    kernel = runtime.Kernel(entry, ("step", "variant"), 4, torch.device("cuda", 0), ())
+    monkeypatch.setattr(private, "current_gpu", lambda: 0)
+    monkeypatch.setattr(private, "current_gpu_stream", lambda index: "stream")
+    kernel = runtime.Kernel(entry, ("step", "variant"), 4, torch.device("cuda", 0), [None])
     for addresses in (None, [16], [32], None):
-        kernel.launch(3, "stream", ["tensor"], addresses, [7])
+        kernel.launch(3, ["tensor"], addresses, [7])
     direct = (3, 1, 1, "stream", "function", "metadata", None, None, None, 32, 7, "step", "variant")
     assert calls == ["entry", "entry", direct, "entry"]
     compiled.run = lambda: None
-    kernel.launch(3, "stream", ["tensor"], [16], [7])
+    kernel.launch(3, ["tensor"], [16], [7])
     assert calls[-1] == "entry" and not runtime.Kernel.direct
 
 
 @pytest.mark.parametrize("kind", ["batch", "instance", "group", "layer", "rms"])
 @pytest.mark.parametrize("training", [True, False])
 def test_the_operators_that_serve_devices_without_triton(kind, training, use_backend, monkeypatch):
-    from normkit.torch import _plans
-
     device = use_backend("triton")
     use_backend("numba")
-    monkeypatch.setattr(_plans, "kernels_exist", lambda *arguments: False)
-    monkeypatch.setattr(_portable, "_DEVICES_WITH_INEXACT_BATCH_NORM", ())
+    monkeypatch.setattr(cache, "backend_for", lambda device: None)
+    monkeypatch.setattr(plain, "_DEVICES_WITH_INEXACT_BATCH_NORM", ())
     problem = Problem(kind, (3, 4, 5, 6), order=LAST, groups=2, activation="relu", residual=True, training=training)
     check(problem, functools.partial(run_torch, device=device))
 

@@ -1,6 +1,7 @@
 """The steps that join BatchNorm with a neighbouring layer."""
 
 import copy
+import functools
 import itertools
 import random
 
@@ -9,20 +10,21 @@ import pytest
 import torch
 import torchvision
 from joint import ACTIVATIONS, HARD_CASES, Bottleneck, Tail, errors, hard_case, last, outcome, stem
-from models import assert_same, images, pair, randomized
+from models import assert_all_near, assert_same, images, pair, randomized
 from oracle import assert_near
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as nk
 from normkit._cli.bench import saved_bytes
+from normkit.torch._fusions.site import Site, trains_plainly
 
 EVERY_STEP = set(joint.STEPS)
 BF16 = torch.bfloat16
 
 
 @pytest.fixture
-def taken(monkeypatch, poisoned_memory, faithful_interpreter):
+def taken(monkeypatch, poisoned_memory):
     return joint.allow_everywhere(monkeypatch)
 
 
@@ -35,10 +37,7 @@ def networks(build=joint.network):
     return pair(build().to(memory_format=torch.channels_last))
 
 
-def assert_outcomes_near(actual, wanted, tolerance=1e-9):
-    assert list(actual) == list(wanted)
-    for name in wanted:
-        assert_near(actual[name], wanted[name], tolerance, name)
+assert_outcomes_near = functools.partial(assert_all_near, tolerance=1e-9)
 
 
 def assert_as_original(model, shapes, device="cpu", layout=last):
@@ -61,9 +60,8 @@ def test_covariance_is_exact_at_any_size(activation, added, taken):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(("inputs", "outputs", "added"), [(8, 40, False), (24, 136, True), (136, 408, False)])
 def test_covariance_on_the_gpu_kernels(activation, inputs, outputs, added, taken, use_backend, monkeypatch):
-    from normkit._gpu import plan
-
-    monkeypatch.setattr(plan, "WIDE_FROM", 0 if added else plan.WIDE_FROM)
+    if added:
+        monkeypatch.setattr(joint.triton_tuning, "WIDE_FROM", 0)
     if inputs > 128 and activation not in (nn.ReLU, nn.SiLU):
         inputs, outputs = 16, 48
     model, device = randomized(Tail(inputs, outputs, activation)), use_backend("triton")
@@ -108,7 +106,7 @@ def test_scaled_weights_are_exact(activation, layout, device, taken):
     for affine, added, chosen in zip((True, False, False), (True, True, False), options, strict=True):
         model = nk.freeze(Tail(4, 6, activation, **chosen), affine)
         assert_as_original(model, [(2, 4, 5, 7), (2, 6, 5, 7)][: 1 + added], device, layout)
-    assert taken["scaled weights"] == (0 if activation is nn.SiLU else 3)
+    assert taken["scaled weights"] == 3
 
 
 @pytest.mark.parametrize("autocast", [None, BF16])
@@ -119,7 +117,8 @@ def test_frozen_classes_take_scaled_weights(autocast, taken):
     actual, wanted = (outcome(model, inputs, autocast=autocast) for model in (converted, original))
     assert actual["y"].dtype == wanted["y"].dtype and taken["scaled weights"] == 1
     assert_outcomes_near(
-        *([{"y": run["y"]} for run in (actual, wanted)] if autocast else (actual, wanted)), 1e-2 if autocast else 1e-5
+        *([{"y": run["y"]} for run in (actual, wanted)] if autocast else (actual, wanted)),
+        tolerance=1e-2 if autocast else 1e-5,
     )
 
 
@@ -132,10 +131,11 @@ SUBJECTS = {
 }
 # Every type that the rules list. Scaled weights in 16 bits come only by autocast.
 LISTED = [
-    (step, {"cpu": "numba", "gpu": "triton"}[kind], dtype, mixed)
-    for step, limits in joint.rules.LIMITS.items()
-    for kind, dtype in limits
-    for mixed in ([False] if dtype == torch.float32 else [True] if step == "scaled weights" else [False, True])
+    (step, backend, getattr(torch, dtype), mixed)
+    for backend, tuning in joint.TUNINGS.items()
+    for step, limits in tuning.JOINT_LIMITS.items()
+    for dtype in limits
+    for mixed in ([False] if dtype == "float32" else [True] if step == "scaled weights" else [False, True])
 ]
 
 
@@ -152,7 +152,7 @@ def test_error_is_at_most_twice_pytorchs(step, backend, dtype, mixed, use_backen
         worse = {name: ours for name, (ours, theirs) in found.items() if not ours <= 2 * theirs}
         if worse:  # then it must be a result that the step does not touch
             with monkeypatch.context() as patch:
-                patch.setitem(joint.rules.LIMITS, step, {})
+                patch.setitem(joint.TUNINGS[backend].JOINT_LIMITS, step, {})
                 plain = errors(model, [x], device, dtype, mixed)
             assert worse == {name: plain[name][0] for name in worse}, (case, found)
     assert taken[step] == len(HARD_CASES)
@@ -223,11 +223,11 @@ def test_other_options_take_the_plain_path(options, taken):
 
 def test_statistics_shared_between_ranks_take_the_plain_path(monkeypatch):
     layer = nk.SyncBatchNorm(4)
-    assert joint.rules.trains_plainly(layer)
+    assert trains_plainly(Site(layer))
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda group: 2)
     layer.process_group = object()
-    assert not joint.rules.trains_plainly(layer)
+    assert not trains_plainly(Site(layer))
 
 
 def test_masks_hooks_and_other_layouts_take_the_plain_path(taken):
@@ -278,7 +278,7 @@ def test_second_batched_and_repeated_derivatives(taken):
         return dict(enumerate([*first, *second, *batched, *torch.autograd.grad(y.sum(), x)]))
 
     x = last(images(2, 3, 14, 14)).requires_grad_()
-    assert_outcomes_near(*map(derivatives, networks()), 1e-7)
+    assert_outcomes_near(*map(derivatives, networks()), tolerance=1e-7)
     assert set(taken) == EVERY_STEP
 
 
@@ -326,6 +326,25 @@ def test_compiled_models_take_the_plain_path(taken):
     assert not taken
 
 
+@pytest.mark.parametrize(
+    ("build", "shapes"),
+    [
+        *((functools.partial(Tail, activation=kind), [(2, 8, 4, 4), (2, 40, 4, 4)]) for kind in (nn.ReLU, nn.SiLU)),
+        (lambda: nk.freeze(Tail(activation=nn.SiLU)), [(2, 8, 4, 4)]),
+        (lambda: stem(8, nn.SiLU), [(2, 8, 4, 4)]),
+        (lambda: stem(8, window=(2, 1)), [(2, 8, 4, 4)]),
+        (joint.Branching, [(2, 8, 4, 4)]),
+        (joint.network, [(2, 3, 14, 14)]),
+    ],
+)
+@pytest.mark.parametrize("training", [True, False])
+def test_explain_lists_the_steps_that_run(build, shapes, training, taken):
+    model = networks(build)[0].train(training)
+    outcome(model, [last(images(*shape)) for shape in shapes])
+    listed = [step for row in nk.explain(model) for step in joint.STEPS if step in row.joint]
+    assert {step: listed.count(step) for step in listed} == {step: count for step, count in taken.items() if count}
+
+
 def test_explain_names_the_steps_and_their_limits(use_backend):
     model = nk.convert(joint.network())
     steps = {row.layer: row.joint for row in nk.explain(model)}
@@ -337,7 +356,7 @@ def test_explain_names_the_steps_and_their_limits(use_backend):
     assert not any(row.joint for row in nk.explain(nk.convert(model, fuse=False)))
 
 
-@pytest.mark.skipif(not joint.rules.AVX, reason="covariance needs AVX")
+@pytest.mark.skipif(not joint.cpu_tuning.AVX, reason="covariance needs AVX")
 def test_large_inputs_take_the_steps_by_default_and_save_less():
     model = nn.Sequential(stem(16), Tail(16, 96, nn.ReLU6)).to(memory_format=torch.channels_last)
     x = last(torch.randn(8, 16, 112, 112)).requires_grad_()
@@ -369,18 +388,19 @@ def test_bfloat16_training_reaches_the_same_accuracy(taken):
 @pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2"])
 def test_the_gpu_rules_save_a_quarter_of_the_memory_at_batch_256(name, use_backend, monkeypatch):
     """A few images stand for 256, with the limits on size shrunk alike. No kernel runs."""
-    from normkit._gpu import runtime
+    from normkit._backends.triton import runtime
 
     def saved(model, batch):
         x, share = last(torch.randn(batch, 3, 224, 224).to(device, BF16)), batch / 256
         with monkeypatch.context() as patch:
-            patch.setattr(rules, "FEWEST_ELEMENTS", dict.fromkeys((True, False), rules.FEWEST_ELEMENTS[False] * share))
-            for step, limits in rules.LIMITS.items():
+            for each in joint.TUNINGS.values():
+                patch.setattr(each, "FEWEST_JOINED", 1)
+            for step, limits in tuning.JOINT_LIMITS.items():
                 shrunk = {key: limit._replace(least_bytes=limit.least_bytes * share) for key, limit in limits.items()}
-                patch.setitem(rules.LIMITS, step, shrunk)
+                patch.setitem(tuning.JOINT_LIMITS, step, shrunk)
             return saved_bytes(lambda: model(x))
 
-    rules, device = joint.rules, use_backend("triton")
+    tuning, device = joint.triton_tuning, use_backend("triton")
     monkeypatch.setattr(runtime.Kernel, "launch", lambda *arguments: None)
     original = torchvision.models.get_model(name).to(device, BF16, memory_format=torch.channels_last)
     sizes = [(saved(model, 2), saved(model, 4)) for model in (nk.convert(copy.deepcopy(original)), original)]

@@ -136,10 +136,10 @@ def test_bad_input_is_refused_and_changes_nothing(action, error, message):
 
 
 def test_addresses_are_those_that_numpy_reports():
-    from normkit.numpy._memory import addresses_of
+    from normkit.numpy._memory import address_of
 
     arrays = [np.zeros(()), np.ones((3, 4))[1:, 2:], np.frombuffer(b"12345678"), np.ones(2).view(np.recarray)]
-    assert addresses_of([*arrays, None]) == [array.ctypes.data for array in arrays] + [0]
+    assert list(map(address_of, arrays)) == [array.ctypes.data for array in arrays]
 
 
 def test_memory_is_recycled_only_after_the_last_view_is_gone():

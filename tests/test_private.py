@@ -7,12 +7,12 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from normkit import _private
+from normkit.torch._compat import private
 
 
 def test_matcher_tells_apart_everything_that_a_plan_depends_on():
     x = torch.ones(2, 3)
-    matches = _private.matcher(x)
+    matches = private.matcher(x)
     assert matches(torch.zeros(2, 3))
     others = [
         torch.ones(3, 2),
@@ -21,47 +21,46 @@ def test_matcher_tells_apart_everything_that_a_plan_depends_on():
         x.to("meta"),
         nn.Parameter(x, False),
         torch._neg_view(x),
+        x.clone().requires_grad_(),
         1,
     ]
     assert not any(map(matches, others))
-    for context in (torch.autocast("cpu"), FlopCounterMode(display=False)):
-        with context:
-            assert not matches(x)
-    seen = []
-    torch.func.grad(lambda t: seen.append(matches(x)) or t)(torch.ones(()))
-    assert seen == [False]
+    with torch.autocast("cpu"):
+        assert not matches(x)
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
-def test_matcher_notices_tracing():
-    x, seen = torch.ones(2, 3), []
-    matches = _private.matcher(x)
-    torch.jit.trace(lambda t: seen.append(matches(x)) or t + 1, x, check_trace=False)
-    assert seen == [False]
+def test_tracing_is_noticed():
+    seen = []
+    torch.jit.trace(lambda t: seen.append(private.operations_are_watched()) or t + 1, torch.ones(1), check_trace=False)
+    assert seen == [True]
 
 
 def test_quick_allocation():
-    tensor = _private.empty_on_cpu((2, 3), (1, 2), torch.float16)
+    tensor = private.empty_on_cpu((2, 3), (1, 2), torch.float16)
     assert (tensor.shape, tensor.stride(), tensor.dtype) == ((2, 3), (1, 2), torch.float16)
 
 
 def test_watchers_are_noticed():
-    assert not _private.operations_are_watched()
+    assert not private.operations_are_watched()
     with forward_ad.dual_level():
-        assert _private.differentiating_forward() and _private.dual_level() == 0
+        assert private.differentiating_forward()
     with FlopCounterMode(display=False):
-        assert _private.operations_are_watched()
+        assert private.operations_are_watched()
+    seen = []
+    torch.func.grad(lambda t: seen.append(private.operations_are_watched()) or t)(torch.ones(()))
+    assert seen == [True]
 
 
 def test_the_runs_of_a_checkpoint_are_told_apart():
     def observe(x):
         state = (
-            _private.backward_pass_id() >= 0,
-            _private.inside_function_forward(),
-            _private.unpack_hook() is not None,
+            private.backward_pass_id() >= 0,
+            private.inside_function_forward(),
+            private.saved_tensor_hooks(False) is not None,
         )
-        seen.append((*state, _private.checkpoint_possible()))
-        numbers.append(_private.running_node_number() if state[0] else _private.next_node_number())
+        seen.append((*state, private.checkpoint_possible()))
+        numbers.append(private.running_node_number() if state[0] else private.next_node_number())
         return x.sin()
 
     seen, numbers, x = [], [], torch.ones(1, requires_grad=True)
@@ -76,20 +75,20 @@ def test_the_runs_of_a_checkpoint_are_told_apart():
     assert numbers[1] < numbers[0] and numbers[3] >= numbers[2]
     for context in (torch.no_grad(), torch.inference_mode()):
         with context:
-            assert not _private.checkpoint_possible()
+            assert not private.checkpoint_possible()
 
 
 def test_gradients_without_memory():
-    assert _private.has_memory(torch.ones(1)) and not _private.has_memory(torch._efficientzerotensor(1))
+    assert private.have_storage(torch.ones(1)) and not private.have_storage(torch._efficientzerotensor(1))
 
 
 def test_writes_in_place_raise_the_version():
     x = torch.ones(1)
-    assert _private.version(x) < _private.version(x.add_(1))
+    assert private.version(x) != private.version(x.add_(1))
 
 
 def test_autocast_rules():
-    assert _private.autocast_widens("layer", "cuda") and not _private.autocast_widens("batch", "cuda")
+    assert private.autocast_widens("layer", "cuda") and not private.autocast_widens("batch", "cuda")
 
 
 def test_hooks_of_every_kind_are_noticed():
@@ -97,24 +96,24 @@ def test_hooks_of_every_kind_are_noticed():
         module = nn.ReLU()
         for register in (getattr(module, f"register_{name}"), getattr(nn.modules.module, f"register_module_{name}")):
             with register(print):
-                assert not _private.is_plain_call(module)
-        assert _private.is_plain_call(module)
+                assert not private.is_plain_call(module)
+        assert private.is_plain_call(module)
     module.compile()
-    assert not _private.is_plain_call(module)
+    assert not private.is_plain_call(module)
 
 
 def test_fx_tracing_is_noticed():
     seen = []
-    torch.fx.symbolic_trace(lambda x: seen.append(_private.module_calls_are_traced()) or x)
-    assert seen == [True] and not _private.module_calls_are_traced()
+    torch.fx.symbolic_trace(lambda x: seen.append(private.module_calls_are_traced()) or x)
+    assert seen == [True] and not private.module_calls_are_traced()
 
 
 def test_constant_functions_are_marked_as_the_compiler_marks_them():
-    ours, theirs = (_private.constant_when_compiled(lambda: 1), torch.compiler.assume_constant_result(lambda: 1))
+    ours, theirs = (private.constant_when_compiled(lambda: 1), torch.compiler.assume_constant_result(lambda: 1))
     assert vars(ours) == vars(theirs)
 
 
 def test_names_that_exist_only_with_a_gpu_build():
     names = ("_cuda_getDevice", "_cuda_getCurrentRawStream")
     assert all(hasattr(torch._C, name) == torch.backends.cuda.is_built() for name in names)
-    assert hasattr(nn.Module, _private.REPLICATE)
+    assert hasattr(nn.Module, private.REPLICATE)

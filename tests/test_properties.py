@@ -2,15 +2,14 @@
 
 import functools
 
-import numpy as np
 import pytest
 import torch
-from oracle import SLOPE, Problem, check, random_problem, run_torch
+from oracle import Problem, check, random_problem, run_numpy, run_torch
 
-from normkit import _settings
-from normkit import numpy as layers
-from normkit._cpu import plan, threads, tiling
-from normkit._settings import ACTIVATIONS
+from normkit._backends.cpu import threads, tuning
+from normkit._core import settings
+from normkit._core.activations import ACTIVATIONS
+from normkit.torch._run import checkpointing
 
 KINDS = ["batch", "instance", "group", "layer", "rms"]
 # Each of these compiles its own kernels.
@@ -37,9 +36,9 @@ CASES = [
 @pytest.mark.parametrize(("kind", "variant"), CASES)
 def test_torch_layers(kind, variant, device, poisoned_memory):
     # Triton's interpreter is slow, and so is compiling a kernel for each new tile on a GPU.
-    on_triton = device.type == "cuda" or _settings.BACKEND == "triton"
+    on_triton = device.type == "cuda" or settings.BACKEND == "triton"
     for seed in range(6 if on_triton else 25):
-        problem = random_problem(seed, kind, most=3000 if _settings.BACKEND == "triton" else 20_000, **variant)
+        problem = random_problem(seed, kind, most=3000 if settings.BACKEND == "triton" else 20_000, **variant)
         check(problem, functools.partial(run_torch, device=device))
 
 
@@ -49,10 +48,10 @@ def test_every_way_of_tiling_on_the_cpu(kind, variant, use_backend, monkeypatch,
     device = use_backend("numba")
     small = {"THREADED_FROM": 1, "STREAMED_FROM": 0, "SMALL_TILE": 256, "CACHED_TILE": 1024, "LARGEST_TILE": 2048}
     for name, value in (small | {"PIECE": 512, "CONTIGUOUS": 64, "LONG_ROW": 200, "ROW_PIECE": 48}).items():
-        monkeypatch.setattr(tiling, name, value)
-    monkeypatch.setattr(threads, "_forked", True)
+        monkeypatch.setattr(tuning, name, value)
+    monkeypatch.setattr(threads, "forked", True)
     for seed in range(100, 125):
-        monkeypatch.setattr(plan, "usable_threads", lambda wanted, seed=seed: 1 + seed % 5)
+        monkeypatch.setattr(checkpointing, "_threads", lambda seed=seed: 1 + seed % 5)
         check(random_problem(seed, kind, most=60_000, **variant), functools.partial(run_torch, device=device))
 
 
@@ -72,28 +71,6 @@ def test_activations(activation, residual, device):
     check(problem, functools.partial(run_torch, device=device))
     problem.training = True
     check(problem, functools.partial(run_torch, device=device))
-
-
-def run_numpy(problem, data):
-    arrays = {name: (problem.laid_out(t) if t.shape == problem.shape else t).numpy() for name, t in data.items()}
-    settings = {"eps": problem.eps, "affine": problem.affine}
-    if problem.tracks:
-        kind = getattr(layers, f"{problem.kind.title()}Norm{max(len(problem.shape) - 2, 1)}D")
-        layer = kind(momentum=problem.momentum, track_running_stats=True, **settings, **problem.options)
-    elif problem.kind == "group":
-        layer = layers.GroupNorm(problem.groups, problem.shape[1], **settings)
-    else:
-        layer = (layers.LayerNorm if problem.kind == "layer" else layers.RMSNorm)(problem.parameter_shape, **settings)
-    layer.load_state_dict({key: data[key] for key in ("weight", "bias", "running_mean", "running_var") if key in data})
-    for array in arrays.values():
-        array.flags.writeable = False
-    fused = {"activation": problem.activation, "negative_slope": SLOPE, "residual": arrays.get("residual")}
-    y = layer.train(problem.training)(arrays["x"], **fused, mask=arrays.get("mask"))
-    results = {"y": y, "dx": layer.backward(arrays["dy"] if problem.seed % 3 else np.ascontiguousarray(arrays["dy"]))}
-    assert y.dtype == results["dx"].dtype == arrays["x"].dtype
-    results |= {"dweight": layer.grad_gamma, "dbias": layer.grad_beta, "dresidual": layer.grad_residual}
-    results |= {key: values for key, values in layer.state_dict().items() if key not in ("weight", "bias")}
-    return {name: values for name, values in results.items() if values is not None}
 
 
 @pytest.mark.parametrize("backend", ["numba", "reference"])

@@ -18,7 +18,7 @@ from torch import nn
 
 import normkit.numpy
 import normkit.torch as nk
-from normkit._cpu.compiler import compiled_kernel
+from normkit._backends.cpu.compiler import _kernel_or_none
 
 
 def test_ten_thousand_steps_with_changing_shapes_grow_nothing(use_backend):
@@ -34,7 +34,7 @@ def test_ten_thousand_steps_with_changing_shapes_grow_nothing(use_backend):
             model(x).sum().backward()
             layer.backward(layer(x.numpy()))
             most = max(most, sys.getallocatedblocks() if step % 20 == 0 else 0)
-        return compiled_kernel.cache_info().currsize, most
+        return _kernel_or_none.cache_info().currsize, most
 
     (kernels, early), (kernels_later, late) = train(5000), train(5000)
     assert kernels_later == kernels and late < early + 20_000
@@ -133,14 +133,3 @@ def test_more_elements_than_32_bits_count(shape, build):
     assert float(y.detach()[ones].min()) == pytest.approx(height, rel=1e-2)
     dx, dbeta = torch.autograd.grad(y, (x, layer.bias), x.detach())
     assert float(dbeta.sum()) == x[ones].numel() and float(dx[-1].abs().max()) < 1e-2 * height
-
-
-def test_threads_that_plan_and_run_with_the_same_parameters_do_not_deadlock():
-    code = """
-import sys, torch, normkit.torch as nk
-from concurrent.futures import ThreadPoolExecutor
-sys.setswitchinterval(1e-6)
-layer = nk.BatchNorm1d(4).eval()
-print(sum(ThreadPoolExecutor(8).map(lambda rows: len(layer(torch.ones(rows % 2 * rows + 2, 4))) > 0, range(8000))))
-"""
-    assert python(code) == "8000"

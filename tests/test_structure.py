@@ -11,30 +11,22 @@ SOURCE = Path(normkit.__file__).parent
 # A module may import from its own line and from those below it. The longest name that matches counts.
 LEVELS = [
     "__main__ _cli",
-    "torch",  # its __init__, and the tools that are not named below
+    "torch",  # its __init__, and the tools
     "torch._convert",
-    "torch._joint torch._freeze",
-    "torch._layers numpy",
-    "torch.functional",
-    "torch._dispatch",
-    "torch._repeat",
-    "torch._autograd torch._compiled torch._inference torch._replay",
-    "torch._plans",
-    "torch._passes",
-    "torch._portable torch._cpu_launcher",
-    "torch._operands",
-    "_cpu _gpu",
-    "_formulas _private",
-    "_layout",
-    "_settings",
+    "torch._fusions",
+    "torch._layers torch.functional numpy",
+    "torch._run",
+    "_backends",
+    "torch._compat",
+    "_core _moved __init__",
 ]
 NEVER = {
-    "numpy": {"torch", "_gpu", "_private"},
-    "torch": {"numpy"},
-    "_cpu": {"_gpu", "_private"},
-    "_gpu": {"_cpu"},
+    "numpy": ("torch", "_backends.triton", "_backends.cpu.joint"),
+    "torch": ("numpy",),
+    "_backends.cpu": ("_backends.triton", "torch"),
+    "_backends.triton": ("_backends.cpu",),
 }
-PRIVATE_FILES = {"_private", "_cpu.compiler", "_gpu.runtime"}
+PRIVATE_FILES = {"torch._compat.private", "torch._compat.patches", "_backends.cpu.compiler", "_backends.triton.runtime"}
 MODULES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
         path.read_text("utf-8")
@@ -68,7 +60,9 @@ def test_imports_run_downwards():
     pairs = [(module, other) for module, tree in MODULES.items() for other in own_imports(tree)]
     assert len(pairs) > len(MODULES)
     assert [(module, other) for module, other in pairs if level(other) < level(module)] == []
-    assert [(a, b) for a, b in pairs if b.split(".")[0] in NEVER.get(a.split(".")[0], ())] == []
+    assert [
+        (a, b) for a, b in pairs for part, others in NEVER.items() if a.startswith(part) and b.startswith(others)
+    ] == []
 
 
 def test_there_are_no_cycles():

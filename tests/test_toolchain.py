@@ -5,13 +5,13 @@ import functools
 
 import pytest
 import torch
-from models import Block, images, pair, results
+from models import Block, assert_all_near, images, pair, results
 from oracle import Problem, assert_near, check, run_torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normkit.torch as nk
-from normkit.torch import _compiled
+from normkit._core.settings import Norm
 
 
 @pytest.fixture(autouse=True)
@@ -46,8 +46,8 @@ def test_dynamic_shapes(layout, backend, height):
         for training in (True, False):
             with torch.compiler.set_stance(stance):
                 actual = results(compiled.train(training), [x.contiguous(memory_format=layout)])
-            for ours, theirs in zip(actual.values(), results(original.train(training), [x]).values(), strict=True):
-                assert_near(ours, theirs, 1e-9)
+            wanted = results(original.train(training), [x])
+            assert_all_near(dict(zip(wanted, actual.values(), strict=True)), wanted, 1e-9)
 
 
 @pytest.mark.parametrize(
@@ -99,11 +99,12 @@ def test_one_update_under_compile_and_checkpoint(inside):
 
 def test_operators_are_declared_correctly():
     x, weight = torch.randn(4, 3, 5, requires_grad=True), torch.randn(3, requires_grad=True)
-    state = (torch.zeros(3), torch.ones(3), torch.tensor(0), None, True, 0.1)
-    settings = _compiled._flatten(_compiled.Norm("batch", 1e-5, "silu"))
+    state = (torch.zeros(3), torch.ones(3), torch.tensor(0), None)
+    settings = Norm("batch", 1e-5, "silu")._asdict() | {"threads": 2, "updates": True, "momentum": 0.1}
     torch.library.opcheck(
         torch.ops.normkit.forward.default,
-        (x, weight, None, torch.randn_like(x).requires_grad_(), None, *state, *settings),
+        (x, weight, None, torch.randn_like(x).requires_grad_(), None, *state),
+        settings,
     )
 
 

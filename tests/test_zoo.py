@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from zoo import ZOO
 
 import normkit.torch as nk
-from normkit.torch._batches import tensors_in
+from normkit.torch._tools.batches import tensors_in
 
 QUICK = {
     "resnet18",
@@ -64,15 +64,15 @@ class Followers(TorchFunctionMode):
 
 @pytest.mark.slow
 def test_share_of_followers_that_are_fused(monkeypatch):
-    from normkit.torch import _dispatch
+    from normkit.torch._run import dispatch
 
-    passes_for, fused, followers = _dispatch.passes_for, {}, {}
+    prepare, fused, followers = dispatch.prepare, {}, {}
 
-    def counting(norm, operands, running):
-        fused[name] += (norm.kind == "batch") * ((norm.activation is not None) + (operands.residual is not None))
-        return passes_for(norm, operands, running)
+    def counting(call, threads):
+        fused[name] += (call.norm.kind == "batch") * ((call.norm.activation is not None) + (call.residual is not None))
+        return prepare(call, threads)
 
-    monkeypatch.setattr(_dispatch, "passes_for", counting)
+    monkeypatch.setattr(dispatch, "prepare", counting)
     for name, (build, batch) in ZOO.items():
         model, inputs, fused[name] = build().eval(), batch(2), 0
         arguments, keywords = ((), inputs) if isinstance(inputs, dict) else (inputs, {})

@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 import normkit.torch as nk
 from normkit._cli.inputs import explained, find_device, load_model, sample_photographs
-from normkit.torch._batches import tensors_in
-from normkit.torch._timing import environment, race
+from normkit._cli.timing import environment, race
+from normkit.torch._tools.batches import tensors_in
 
 # In float64, because in float32 a deep network turns rounding alone into gradients a percent apart.
 _CHECKED_IMAGES = 4

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 import normkit.torch as nk
 from normkit._cli import inputs
 from normkit._cli.inputs import explained
-from normkit.torch._batches import feed
-from normkit.torch._diagnose.report import Report
+from normkit.torch._tools.batches import feed
+from normkit.torch._tools.diagnose.report import Report
 
 _IMAGENET = {"input_size": (3, 224, 224), "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 

@@ -1,16 +1,17 @@
 """What all NumPy layers share: state, input checks, and the way to and from memory order."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from normkit import _layout, _settings
-from normkit._cpu.plan import supports
-from normkit._settings import Norm
-from normkit.numpy import _passes
+from normkit._core import settings
+from normkit._core.activations import DEFAULT_SLOPE
+from normkit._core.call import Call, Gradients, Saved
+from normkit._core.settings import Norm
+from normkit._core.shape_checks import check_mask_shape, check_trailing_shape, check_values_per_statistic
+from normkit.numpy._plan import Plan, plan_for
 
 # Attribute, PyTorch's key for it, and its starting value.
 _STATE = {
@@ -19,6 +20,7 @@ _STATE = {
     "running_mean": ("running_mean", 0.0),
     "running_var": ("running_var", 1.0),
 }
+_WRITTEN = ("running_mean", "running_var")
 _COUNTER = "num_batches_tracked"
 
 
@@ -46,34 +48,13 @@ def _flags(mask: ArrayLike) -> np.ndarray:
     return array.astype(bool)
 
 
-class _Route(NamedTuple):
-    job: _layout.Job | None  # None for an empty input
-    order: tuple[int, ...]
-    inverse: tuple[int, ...]
-    parameter_order: tuple[int, ...]
-    parameter_inverse: tuple[int, ...]
+class _Forward(NamedTuple):
+    """What `backward` needs. An empty input has no plan, and its gradients are known at once."""
 
-
-@functools.lru_cache(maxsize=1024)
-def _route(
-    norm: Norm,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    dtype: np.dtype,
-    residual: bool,
-    masked: bool,
-    running: bool,
-) -> _Route:
-    _settings.check_eps(norm.eps)
-    order, job = tuple(range(len(shape))), None
-    if 0 not in shape:
-        _layout.check_values_per_statistic(norm, shape, masked)
-        order = _layout.memory_order(norm, shape, strides)
-        dtypes = (dtype.name, np.promote_types(dtype, np.float32).name, "float64")
-        layout = _layout.layout_of(norm, shape, order)
-        job = _layout.make_job(norm, layout, dtypes, residual=residual, masked=masked, running=running)
-    parameters = _layout.parameter_order(norm, order)
-    return _Route(job, order, _layout.inverse(order), parameters, _layout.inverse(parameters))
+    shape: tuple[int, ...]
+    plan: Plan | None = None
+    saved: Saved[np.ndarray] | None = None
+    zeros: Gradients[Any] | None = None
 
 
 class Layer:
@@ -83,6 +64,8 @@ class Layer:
     beta: Any
     running_mean: Any
     running_var: Any
+    momentum: float | None
+    renorm: tuple[float, float] | None = None
     _ranks: ClassVar[tuple[int, ...]] = ()  # of the inputs that it takes; empty for any
 
     def __init__(self, shape: tuple[int, ...] | None, state: tuple[str, ...], axis: int | None) -> None:
@@ -96,15 +79,12 @@ class Layer:
         self._shape = shape  # of gamma; None until a batch or an assignment tells it
         self._state = state
         self._counter = np.zeros((), np.int64)
-        self._latest: Any = None
+        self._latest: _Forward | None = None
         for name, (_, start) in _STATE.items():
             setattr(self, name, start if name in state else None)
 
     def _norm(self, dtype: np.dtype, activation: str | None, negative_slope: float) -> Norm:
         raise NotImplementedError
-
-    def _running(self) -> _passes.Running:
-        return _passes.Running()
 
     def _check_channels(self, channels: int) -> None:
         """Refuse a channel count that this layer cannot take on."""
@@ -117,7 +97,7 @@ class Layer:
 
     @num_batches_tracked.setter
     def num_batches_tracked(self, count: int) -> None:
-        _settings.check_count(_COUNTER, count, least=0)
+        settings.check_count(_COUNTER, count, least=0)
         self._counter[...] = count
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -125,8 +105,8 @@ class Layer:
             value = self._as_state(name, value, self._shape)
             if value is not None and value.ndim:
                 self._take_shape(value.shape)
-        elif name in _settings.ATTRIBUTE_CHECKS and value is not None:
-            _settings.ATTRIBUTE_CHECKS[name](value)
+        elif name in settings.ATTRIBUTE_CHECKS and value is not None:
+            settings.ATTRIBUTE_CHECKS[name](value)
         super().__setattr__(name, value)
 
     def _as_state(self, name: str, value: Any, shape: tuple[int, ...] | None) -> np.ndarray | None:
@@ -168,7 +148,7 @@ class Layer:
             arrays[name] = array = np.array(self._as_state(name, state[key], shape), np.float64)
             shape = shape or array.shape or None
         count = int(state.get(_COUNTER, 0))
-        _settings.check_count(_COUNTER, count, least=0)
+        settings.check_count(_COUNTER, count, least=0)
         for name, array in arrays.items():
             setattr(self, name, array)
         self.num_batches_tracked = count
@@ -177,7 +157,8 @@ class Layer:
         return self.__dict__ | {"_latest": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        # Kernels write to the counter, which a memory map may have made read-only.
+        self.__dict__.update(state, _counter=np.array(state["_counter"], np.int64).reshape(()))
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
@@ -196,7 +177,7 @@ class Layer:
     def _checked_shape(self, norm: Norm, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of gamma that an input of this shape calls for."""
         if norm.trailing:
-            _layout.check_trailing_shape(norm, shape, ValueError)
+            check_trailing_shape(norm, shape, ValueError)
             return norm.shape
         rank = len(shape)
         if rank not in self._ranks if self._ranks else rank < 2:
@@ -221,13 +202,13 @@ class Layer:
         x: ArrayLike,
         *,
         activation: str | None = None,
-        negative_slope: float = 0.01,
+        negative_slope: float = DEFAULT_SLOPE,
         residual: ArrayLike | None = None,
         mask: ArrayLike | None = None,
     ) -> np.ndarray:
         """activation(gamma * x_hat + beta + residual). Positions where `mask` is False are left out."""
         if activation is not None:
-            _settings.check_activation(activation, negative_slope)
+            settings.check_activation(activation, negative_slope)
         given = _numbers("x", x)
         norm = self._norm(given.dtype, activation, negative_slope)
         parameter_shape = self._checked_shape(norm, given.shape)
@@ -240,38 +221,45 @@ class Layer:
         if mask is not None:
             mask = _flags(mask)
             mask = self._channels_first(mask) if mask.ndim == given.ndim else mask
-            _layout.check_mask_shape(norm, x.shape, mask.shape)
+            check_mask_shape(norm, x.shape, mask.shape)
             mask = mask.reshape(len(x), 1, *x.shape[2:])
-        tracks = "running_mean" in self._state
-        route = _route(norm, x.shape, x.strides, x.dtype, residual is not None, mask is not None, tracks)
+        empty = x.size == 0
+        if not empty and self._shape is None:
+            check_values_per_statistic(norm, x.shape, mask is not None)
         self._take_shape(parameter_shape)
+        call = self._describe(norm, x, residual, mask)
+        if empty:
+            arrays = (x, call.weight, call.bias, residual)
+            zeros = Gradients(*(None if array is None else np.zeros_like(array) for array in arrays))
+            self._latest = _Forward(given.shape, zeros=zeros)
+            return np.zeros_like(given)
+        plan = plan_for(call)
+        y, saved = plan.forward(call)
+        self._latest = _Forward(given.shape, plan, saved)
+        return self._as_given(y)
 
-        real = np.promote_types(x.dtype, np.float32)
-        gamma, beta = (
-            None if values is None else values.transpose(route.parameter_order).astype(real, order="C")
-            for values in (self.gamma, self.beta)
-        )
-        inputs = _passes.Inputs(
-            np.ascontiguousarray(x.transpose(route.order)),
-            gamma,
-            beta,
-            None if residual is None else residual.transpose(route.order),
-            None if mask is None else np.ascontiguousarray(mask.transpose(route.order)),
-        )
-        if route.job is None:
-            y, backward = _passes.on_empty(inputs)
-        elif _settings.BACKEND == "reference" or not supports(route.job.dtype):
-            y, backward = _passes.with_formulas(route.job, inputs, self._running())
-        else:
-            y, backward = _passes.with_kernels(route.job, inputs, self._running())
-        self._latest = backward, route, given.shape
-        return self._as_given(y, route)
+    def _describe(self, norm: Norm, x: np.ndarray, residual: np.ndarray | None, mask: Any) -> Call[np.ndarray]:
+        for name in self._state:
+            array = getattr(self, name)
+            # Loading from a memory map, or resizing in place, goes past `__setattr__`.
+            unfit = type(array) is not np.ndarray or array.shape != self._shape
+            if unfit or (name in _WRITTEN and not (array.dtype == np.float64 and array.flags.carray)):
+                setattr(self, name, np.array(array))
+        call = Call(norm, x, self.gamma, self.beta, residual, mask)
+        if self.running_mean is not None:
+            settings.check_momentum(self.momentum)
+            call.running_mean, call.running_var, call.updates = self.running_mean, self.running_var, self.training
+            # As in PyTorch, instance norm counts no batches, and momentum=None means no update.
+            call.counter, call.momentum = (
+                (self._counter, self.momentum) if norm.kind == "batch" else (None, self.momentum or 0.0)
+            )
+            call.renorm = self.renorm if self.training else None
+        return call
 
     def __call__(self, x: ArrayLike, **options: Any) -> np.ndarray:
         return self.forward(x, **options)
 
-    def _as_given(self, array: np.ndarray, route: _Route) -> np.ndarray:
-        array = array.transpose(route.inverse)
+    def _as_given(self, array: np.ndarray) -> np.ndarray:
         if self.axis == 1:
             return array
         return array[:, 0] if self.axis is None else np.moveaxis(array, 1, self.axis)
@@ -280,12 +268,13 @@ class Layer:
         """dx for the latest forward pass. Also sets `grad_gamma`, `grad_beta` and `grad_residual`."""
         if self._latest is None:
             raise RuntimeError("backward needs a forward pass first: call forward(x)")
-        backward, route, shape = self._latest
+        shape, plan, saved, gradients = self._latest
         dy = _numbers("dy", dy)
         if dy.shape != shape:
             raise ValueError(f"dy must have the shape of the latest output, {shape}; got {dy.shape}")
-        dx, dgamma, dbeta, dresidual = backward(self._channels_first(dy).transpose(route.order))
-        self.grad_gamma = None if dgamma is None else dgamma.transpose(route.parameter_inverse)
-        self.grad_beta = None if dbeta is None else dbeta.transpose(route.parameter_inverse)
-        self.grad_residual = None if dresidual is None else self._as_given(dresidual, route)
-        return self._as_given(dx, route)
+        if plan is not None and saved is not None:
+            gradients = plan.backward(saved, self._channels_first(dy))
+        assert gradients is not None
+        dresidual = None if gradients.residual is None else self._as_given(gradients.residual)
+        vars(self).update(grad_gamma=gradients.weight, grad_beta=gradients.bias, grad_residual=dresidual)
+        return self._as_given(gradients.x)

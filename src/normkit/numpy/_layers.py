@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from normkit._settings import Norm, check_count, check_groups, check_renorm_has_running, check_training_eps
+from normkit._core.settings import Norm, check_count, check_groups, check_renorm_has_running, check_training_eps
 from normkit.numpy._base import Layer
-from normkit.numpy._passes import Running
 
 
 def _channel_shape(channels: int | None) -> tuple[int] | None:
@@ -57,22 +56,17 @@ class _BatchNorm(Layer):
         tracks = self.running_mean is not None
         check_renorm_has_running(self.renorm, tracks)
         if tracks and not self.training:
-            return Norm("batch", self.eps, activation, negative_slope, fixed=True)
+            return Norm("batch", self.eps, activation, negative_slope, from_running=True)
         check_training_eps(self.eps)
         return Norm(
-            "batch",
-            self.eps,
-            activation,
-            negative_slope,
+            kind="batch",
+            eps=self.eps,
+            activation=activation,
+            negative_slope=negative_slope,
             unbiased=self.unbiased_running_var,
             ghost_size=self.ghost_size,
-            renorm=self.renorm is not None,
             allow_single=self.allow_single,
         )
-
-    def _running(self) -> Running:
-        updates = self.training and self.running_mean is not None
-        return Running(self.running_mean, self.running_var, self._counter, updates, self.momentum, self.renorm)
 
 
 class BatchNorm1D(_BatchNorm):
@@ -109,13 +103,8 @@ class _InstanceNorm(Layer):
         self.momentum, self.eps = momentum, eps
 
     def _norm(self, dtype: np.dtype, activation: str | None, negative_slope: float) -> Norm:
-        fixed = self.running_mean is not None and not self.training
-        return Norm("instance", self.eps, activation, negative_slope, fixed)
-
-    def _running(self) -> Running:
-        # As in PyTorch, instance norm counts no batches, and momentum=None means no update.
-        updates = self.training and self.running_mean is not None
-        return Running(self.running_mean, self.running_var, None, updates, self.momentum or 0.0)
+        given = self.running_mean is not None and not self.training
+        return Norm("instance", self.eps, activation, negative_slope, from_running=given)
 
 
 class InstanceNorm1D(_InstanceNorm):

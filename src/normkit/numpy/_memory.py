@@ -7,7 +7,7 @@ import contextlib
 import ctypes
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,9 +21,9 @@ _idle: deque[np.ndarray] = deque(maxlen=16)
 _pointer_at, _HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 
 
-def addresses_of(arrays: Iterable[np.ndarray | None]) -> list[int]:
-    """0 for None. NumPy's C interface fixes the pointer's place, and its Python interfaces take six times longer."""
-    return [0 if array is None else _pointer_at(id(array) + _HEADER).value for array in arrays]
+def address_of(array: np.ndarray) -> int:
+    """NumPy's C interface fixes the pointer's place, and its Python interfaces take six times longer."""
+    return _pointer_at(id(array) + _HEADER).value
 
 
 class _Lease:
@@ -31,7 +31,7 @@ class _Lease:
 
     def __init__(self, block: np.ndarray, like: np.ndarray) -> None:
         self.block = block
-        start = -(-addresses_of([block])[0] // _LINE) * _LINE
+        start = -(-address_of(block) // _LINE) * _LINE
         self.__array_interface__ = {
             "version": 3,
             "data": (start, False),

@@ -8,9 +8,7 @@ except ModuleNotFoundError as error:
 
 from normkit.torch import functional
 from normkit.torch._convert.api import convert, explain, revert
-from normkit.torch._diagnose.api import diagnose
-from normkit.torch._fold import fold
-from normkit.torch._freeze import freeze, unfreeze
+from normkit.torch._convert.freezing import freeze, unfreeze
 from normkit.torch._layers import (
     BatchNorm1d,
     BatchNorm2d,
@@ -23,8 +21,10 @@ from normkit.torch._layers import (
     RMSNorm,
     SyncBatchNorm,
 )
-from normkit.torch._masked import masked
-from normkit.torch._recalibrate import recalibrate
+from normkit.torch._tools.diagnose.api import diagnose
+from normkit.torch._tools.fold import fold
+from normkit.torch._tools.masked import masked
+from normkit.torch._tools.recalibrate import recalibrate
 
 __all__ = [
     "BatchNorm1d",

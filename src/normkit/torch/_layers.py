@@ -1,31 +1,33 @@
-"""PyTorch's normalization layers, on normkit's kernels."""
+"""PyTorch's normalization layers. Each describes its call anew every time, and keeps nothing of it."""
 
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
-from normkit import _private, _settings
-from normkit._settings import Norm
-from normkit.torch import _replay, functional
-from normkit.torch._dispatch import normalize
-from normkit.torch._inference import infer_small
-from normkit.torch._operands import NO_RUNNING, NOT_QUANTIZABLE, Operands, Running
-from normkit.torch._portable import finish, memory_format
-from normkit.torch._repeat import Repeat
+from normkit._core import settings
+from normkit._core.activations import DEFAULT_SLOPE
+from normkit._core.call import Call
+from normkit._core.settings import Norm
+from normkit.torch import functional
+from normkit.torch._compat import patches, private
+from normkit.torch._run import checkpointing
+from normkit.torch._run.checks import NOT_QUANTIZABLE
+from normkit.torch._run.dispatch import normalize
+from normkit.torch._run.plain import finish, memory_format
 
 BATCH_OPTIONS = {"unbiased_running_var": True, "ghost_size": None, "renorm": None, "allow_single": False}
-DERIVED = ("_near_zero", "_repeat")  # from the other attributes, the mode among them
-_is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
+_is_compiling = torch.compiler.is_compiling
 
 if TYPE_CHECKING:
     from torch.nn import Module as _AnyModule
 
-    from normkit._private import BatchNormBase as _AnyNormBase
+    from normkit.torch._compat.private import BatchNormBase as _AnyNormBase
 else:
     _AnyModule = _AnyNormBase = object
 
@@ -42,61 +44,53 @@ class Layer(_AnyModule):
 
     # Set by `convert`: the model's code may rely on the strides that PyTorch's layer gives.
     _stock_strides = False
-    # Kept by `infer_small`, for BatchNorm alone.
-    _near_zero: tuple[Any, bool] | None = None
-    _repeat: Repeat | None = None
     # Set by `masked`.
     _mask_for: Callable[[Tensor], Tensor | None] | None = None
+    _takes_mask: ClassVar[bool] = True
+    # The tools that watch a layer replace it on the instance.
+    _normalize: Callable[[Call[Tensor]], Tensor] = staticmethod(normalize)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _settings.ATTRIBUTE_CHECKS and not (value is None and isinstance(self, nn.RMSNorm)):
-            _settings.ATTRIBUTE_CHECKS[name](value)
-        self._drop_derived()
+        if name in settings.ATTRIBUTE_CHECKS and not (value is None and isinstance(self, nn.RMSNorm)):
+            settings.ATTRIBUTE_CHECKS[name](value)
         super().__setattr__(name, value)
 
-    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        self._drop_derived()
-        super().register_buffer(name, tensor, persistent)
-
-    def _drop_derived(self) -> None:
-        for derived in DERIVED:
-            self.__dict__.pop(derived, None)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in ("_mask_for", *DERIVED)}
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_mask_for"}
 
     def forward(
         self,
         input: Tensor,
         *,
         activation: str | None = None,
-        negative_slope: float = 0.01,
+        negative_slope: float = DEFAULT_SLOPE,
         residual: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
         """activation(norm(input) + residual). Positions where `mask` is False are left out."""
-        if mask is None and not _is_compiling():
-            y = None
-            if not (self.training or _is_grad_enabled()) and self._stock_strides and self._near_zero:
-                y = infer_small(self, input, activation, negative_slope, residual)
-            if y is None and self._repeat is not None:
-                y = self._repeat.run(self, input, activation, negative_slope, residual)
-            if y is not None:
-                return y
         if not isinstance(input, Tensor):
-            return self._traced(input, activation, negative_slope, residual, mask)
-        if self._stock_strides:
+            return self._traced(
+                input, activation=activation, negative_slope=negative_slope, residual=residual, mask=mask
+            )
+        if self._stock_strides and not input.is_contiguous():
             input = with_stock_strides(input, not isinstance(self, nn.LayerNorm))
-        return self._normalize(input, activation, negative_slope, residual, mask)
+        call = self._describe(input, activation, negative_slope, residual, mask)
+        if self._takes_mask:
+            if not _is_compiling() and private.checkpoint_possible():
+                return self._run_repeatably(call)
+            if self._mask_for is not None and mask is None:
+                return self._run_masked(call, self._mask_for(input))
+        return self._normalize(call)
 
-    def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
+    def _describe(
+        self, x: Tensor, activation: str | None, slope: float, residual: Tensor | None, mask: Tensor | None
+    ) -> Call[Tensor]:
         raise NotImplementedError
 
-    def _traced(self, x: Any, activation: str | None, slope: float, residual: Any, mask: Any) -> Any:
+    def _traced(self, x: object, *, negative_slope: float, **given: object) -> Any:
         """Under `torch.fx` the layer is one node, as PyTorch's layers are."""
         if not isinstance(x, Proxy):
             raise TypeError(f"input must be a tensor, got {type(x).__name__}")
-        given = {"activation": activation, "residual": residual, "mask": mask}
         options = {name: value for name, value in given.items() if value is not None}
         tracer: Any = x.tracer
         if tracer.root is self or type(self).forward.__module__ != __name__:
@@ -104,42 +98,32 @@ class Layer(_AnyModule):
             if any(not isinstance(value, Proxy) or tracer.root is not self for value in options.values()):
                 raise TraceError("torch.fx cannot trace a subclass that passes activation, residual or mask")
             return super().forward(x)
-        options |= {"negative_slope": slope} if activation == "leaky_relu" else {}
+        options |= {} if negative_slope is DEFAULT_SLOPE else {"negative_slope": negative_slope}
         return tracer.create_proxy("call_module", tracer.path_of_module(self), (x,), options)
 
-    def _affine(self) -> tuple[Any, Any]:
-        parameters = _private.parameters(self)
-        if "weight" in parameters and "bias" in parameters:
-            return parameters["weight"], parameters["bias"]
-        return self.weight, getattr(self, "bias", None)
-
-    def _run(self, norm: Norm, x: Tensor, residual: Any, mask: Any, running: Running) -> Tensor:
-        """For the norms that take a mask or keep statistics."""
-        supplied = None
-        if not _is_compiling() and _private.checkpoint_possible():
-            supplied, before = _replay.remembered(self, lambda: self._first_run(norm, x, mask, running))
-            running = before if before is not None and _private.backward_pass_id() >= 0 else running
-        elif mask is None and self._mask_for is not None:
-            supplied = self._mask_for(x)
-        weight, bias = self._affine()
-        if supplied is None or residual is None or not self._stock_strides:
-            return self._compute(
-                norm, Operands(x, weight, bias, residual, mask if supplied is None else supplied), running
-            )
+    def _run_masked(self, call: Call[Tensor], supplied: Tensor | None) -> Tensor:
+        if supplied is None:
+            return self._normalize(call)
+        if call.residual is None or not self._stock_strides:
+            return self._normalize(call.replace(mask=supplied))
         # The model's own addition knows of no mask, and fusing it must not change its result.
-        z = self._compute(norm._replace(activation=None), Operands(x, weight, bias, None, supplied), running)
-        return finish(norm, z, residual, None)
+        z = self._normalize(call.replace(norm=call.norm._replace(activation=None), residual=None, mask=supplied))
+        return finish(call.norm, z, call.residual, None)
 
-    def _first_run(self, norm: Norm, x: Tensor, mask: Any, running: Running) -> tuple[Tensor | None, Running | None]:
-        """What a checkpoint's repeat must see again: the supplied mask, and running statistics that are read."""
-        supplied = self._mask_for(x) if mask is None and self._mask_for is not None else None
-        reads = norm.renorm or norm.allow_single or norm.sync or mask is not None or supplied is not None
-        if not (reads and running.updates and running.mean is not None and running.variance is not None):
-            return supplied, None
-        return supplied, running._replace(mean=running.mean.clone(), variance=running.variance.clone())
+    def _run_repeatably(self, call: Call[Tensor]) -> Tensor:
+        """A checkpoint's repeat sees the supplied mask of its first run, and the running statistics that it read."""
 
-    def _compute(self, norm: Norm, operands: Operands, running: Running) -> Tensor:
-        return normalize(norm, operands, running, self)
+        def first_run() -> tuple[Tensor | None, dict[str, Any]]:
+            supplied = self._mask_for(call.x) if call.mask is None and self._mask_for is not None else None
+            options = (call.renorm, call.group, call.mask, supplied)
+            reads = call.norm.allow_single or any(option is not None for option in options)
+            if not (reads and call.updates and call.running_mean is not None and call.running_var is not None):
+                return supplied, {}
+            mean, variance = call.running_mean.detach().clone(), call.running_var.detach().clone()
+            return supplied, {"running_mean": mean, "running_var": variance, "renorm": call.renorm}
+
+        supplied, before = checkpointing.remembered(self, first_run)
+        return self._run_masked(call.replace(**before) if private.backward_pass_id() >= 0 else call, supplied)
 
     def __prepare_scriptable__(self) -> Self:
         raise RuntimeError("TorchScript cannot compile normkit's layers; call normkit.torch.revert(model) first")
@@ -170,15 +154,13 @@ class Tracking(Layer, _AnyNormBase):
 
         return super()._apply(convert, recurse)
 
-    def _statistics(self) -> tuple[Any, Any, Any]:
-        buffers = _private.buffers(self)
-        if "running_mean" in buffers and "running_var" in buffers and "num_batches_tracked" in buffers:
-            mean = buffers["running_mean"]
-            # A checkpoint loaded with assign=True, or FSDP, can narrow them without `_apply`.
-            if mean is None or mean.dtype.itemsize >= 4 or not self.training or _is_compiling():
-                return mean, buffers["running_var"], buffers["num_batches_tracked"]
+    def _state(self, x: Tensor) -> private.State:
+        state = _, _, mean, _, _ = private.state_for(self, x)
+        # A checkpoint loaded with assign=True, or FSDP, can narrow them without `_apply`.
+        if self.training and mean is not None and mean.dtype.itemsize < 4 and not _is_compiling():
             self.widen_statistics()
-        return self.running_mean, self.running_var, self.num_batches_tracked
+            return private.state_for(self, x)
+        return state
 
 
 class BatchNorm(Tracking):
@@ -187,7 +169,6 @@ class BatchNorm(Tracking):
     _renorm: list[float] | None = None
     allow_single = False
     _synchronized = False
-    _near_zero = (None, False)
 
     def __init__(
         self,
@@ -201,7 +182,7 @@ class BatchNorm(Tracking):
         super().__init__(*arguments, **options)
         self.unbiased_running_var, self.allow_single = unbiased_running_var, allow_single
         self.ghost_size, self.renorm = ghost_size, renorm
-        _settings.check_renorm_has_running(renorm, self.track_running_stats)
+        settings.check_renorm_has_running(renorm, self.track_running_stats)
 
     @property
     def renorm(self) -> tuple[float, float] | None:
@@ -218,7 +199,7 @@ class BatchNorm(Tracking):
         ]
         return super().extra_repr() + "".join(changed)
 
-    def _group(self) -> Any:
+    def _group(self) -> ProcessGroup | None:
         """The process group whose ranks form one batch, or None."""
         distributed = torch.distributed
         if not (self._synchronized and self.training and distributed.is_available() and distributed.is_initialized()):
@@ -226,22 +207,27 @@ class BatchNorm(Tracking):
         group = getattr(self, "process_group", None) or distributed.group.WORLD
         return group if distributed.get_world_size(group) > 1 else None
 
-    def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
-        self._check_input_dim(x)
-        norm, running = self._settings_of_call(activation, slope)
-        return self._run(norm, x, residual, mask, running)
-
-    def _settings_of_call(self, activation: str | None, slope: float) -> tuple[Norm, Running]:
-        mean, variance, counter = self._statistics()
+    def _describe(
+        self, x: Tensor, activation: str | None, slope: float, residual: Tensor | None, mask: Tensor | None
+    ) -> Call[Tensor]:
+        weight, bias, mean, variance, counter = self._state(x)
         if not self.training and mean is not None:
-            return Norm("batch", self.eps, activation, slope, True), Running(mean, variance)
-        group, renorm, ghost_size = self._group(), self.renorm, self.ghost_size
-        options = (self.unbiased_running_var, ghost_size, renorm is not None, self.allow_single)
-        norm = Norm("batch", self.eps, activation, slope, False, 1, (), *options, group is not None and not ghost_size)
-        if mean is None or not self.track_running_stats:
-            return norm, Running(group=group if norm.sync else None)
-        momentum = 0.0 if counter is None and self.momentum is None else self.momentum
-        return norm, Running(mean, variance, counter, True, momentum, renorm, group)
+            norm = Norm("batch", self.eps, activation, slope, from_running=True)
+            return Call(norm, x, weight, bias, residual, mask, mean, variance)
+        norm = Norm("batch", self.eps, activation, slope)
+        if self.ghost_size is not None or self.allow_single or not self.unbiased_running_var:
+            norm = norm._replace(
+                unbiased=self.unbiased_running_var, ghost_size=self.ghost_size, allow_single=self.allow_single
+            )
+        call = Call(norm, x, weight, bias, residual, mask)
+        if mean is not None and self.track_running_stats:
+            call.running_mean, call.running_var, call.counter, call.updates = mean, variance, counter, True
+            call.momentum = self.momentum if counter is not None else self.momentum or 0.0
+        if self._renorm is not None:
+            call.renorm = self.renorm
+        if self._synchronized and (call.updates or not norm.ghost_size):
+            call.group = self._group()
+        return call
 
 
 class BatchNorm1d(BatchNorm, nn.BatchNorm1d):
@@ -262,18 +248,22 @@ class SyncBatchNorm(BatchNorm, nn.SyncBatchNorm):
     _synchronized = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _private.let_cpu_data_parallel_accept(SyncBatchNorm)
+        patches.let_cpu_data_parallel_accept(SyncBatchNorm)
         super().__setstate__(state)
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        _private.let_cpu_data_parallel_accept(SyncBatchNorm)
+        patches.let_cpu_data_parallel_accept(SyncBatchNorm)
         super().__init__(*arguments, **options)
 
 
 class InstanceNorm(Tracking):
-    def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
-        self._check_input_dim(x)
-        axis = x.dim() - _private.unbatched_rank(self)
+    _batched_rank: ClassVar[int]
+
+    def _describe(
+        self, x: Tensor, activation: str | None, slope: float, residual: Tensor | None, mask: Tensor | None
+    ) -> Call[Tensor]:
+        weight, bias, mean, variance, _ = self._state(x)
+        axis = int(x.dim() == self._batched_rank)
         if x.shape[axis] != self.num_features:
             if self.affine:
                 raise ValueError(
@@ -281,73 +271,86 @@ class InstanceNorm(Tracking):
                     f"but got: {x.shape[axis]}."
                 )
             warnings.warn(f"input's size at dim={axis} does not match num_features", stacklevel=2)
-        mean, variance, _ = self._statistics()
-        fixed = self.track_running_stats and not self.training
+        norm = Norm(
+            "instance", self.eps, activation, slope, from_running=self.track_running_stats and not self.training
+        )
+        call = Call(norm, x, weight, bias, residual, mask, mean, variance)
         # As in PyTorch, no batches are counted, and momentum=None means no update.
-        running = Running(mean, variance, None, not fixed and mean is not None, self.momentum or 0.0)
-        return self._run(Norm("instance", self.eps, activation, slope, fixed), x, residual, mask, running)
+        call.updates, call.momentum = mean is not None and not norm.from_running, self.momentum or 0.0
+        return call
 
-    def _compute(self, norm: Norm, operands: Operands, running: Running) -> Tensor:
-        x, weight, bias, residual, mask = operands
-        if x.dim() > _private.unbatched_rank(self):
-            return normalize(norm, operands, running, self)
-        residual, mask = [tensor.unsqueeze(0) if isinstance(tensor, Tensor) else tensor for tensor in (residual, mask)]
-        return normalize(norm, Operands(x.unsqueeze(0), weight, bias, residual, mask), running).squeeze(0)
+    def _normalize(self, call: Call[Tensor]) -> Tensor:  # type: ignore[override]
+        if call.x.dim() == self._batched_rank:
+            return normalize(call)
+        residual, mask = [t.unsqueeze(0) if isinstance(t, Tensor) else t for t in (call.residual, call.mask)]
+        return normalize(call.replace(x=call.x.unsqueeze(0), residual=residual, mask=mask)).squeeze(0)
 
 
 class InstanceNorm1d(InstanceNorm, nn.InstanceNorm1d):
     """`torch.nn.InstanceNorm1d`."""
 
+    _batched_rank = 3
+
 
 class InstanceNorm2d(InstanceNorm, nn.InstanceNorm2d):
     """`torch.nn.InstanceNorm2d`. Channels-last input gives channels-last output."""
 
+    _batched_rank = 4
+
 
 class InstanceNorm3d(InstanceNorm, nn.InstanceNorm3d):
     """`torch.nn.InstanceNorm3d`. Channels-last input gives channels-last output."""
+
+    _batched_rank = 5
 
 
 class GroupNorm(Layer, nn.GroupNorm):
     """`torch.nn.GroupNorm`."""
 
     def __init__(self, num_groups: int, num_channels: int, *arguments: Any, **options: Any) -> None:
-        _settings.check_groups(num_groups, num_channels)
+        settings.check_groups(num_groups, num_channels)
         super().__init__(num_groups, num_channels, *arguments, **options)
 
-    def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
-        norm = Norm("group", self.eps, activation, slope, False, self.num_groups)
-        return self._run(norm, x, residual, mask, NO_RUNNING)
+    def _describe(
+        self, x: Tensor, activation: str | None, slope: float, residual: Tensor | None, mask: Tensor | None
+    ) -> Call[Tensor]:
+        weight, bias = private.weight_and_bias(self)
+        return Call(Norm("group", self.eps, activation, slope, groups=self.num_groups), x, weight, bias, residual, mask)
 
 
 class LayerNorm(Layer, nn.LayerNorm):
     """`torch.nn.LayerNorm`."""
 
-    def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
-        norm = Norm("layer", self.eps, activation, slope, False, 1, tuple(self.normalized_shape))
-        return normalize(norm, Operands(x, *self._affine(), residual, mask), NO_RUNNING, self)
+    _takes_mask = False
+
+    def _describe(
+        self, x: Tensor, activation: str | None, slope: float, residual: Tensor | None, mask: Tensor | None
+    ) -> Call[Tensor]:
+        norm = Norm("layer", self.eps, activation, slope, shape=tuple(self.normalized_shape))
+        weight, bias = private.weight_and_bias(self)
+        return Call(norm, x, weight, bias, residual, mask)
 
 
 class RMSNorm(Layer, nn.RMSNorm):
     """`torch.nn.RMSNorm`."""
 
+    _takes_mask = False
+
     def forward(self, x: Tensor, **options: Any) -> Tensor:  # type: ignore[override]
         return Layer.forward(self, x, **options)
 
-    def _affine(self) -> tuple[Any, Any]:
-        parameters = _private.parameters(self)
-        weight = parameters.get("weight")
-        return self.weight if weight is None else weight, None
-
-    def _normalize(self, x: Tensor, activation: str | None, slope: float, residual: Any, mask: Any) -> Tensor:
+    def _describe(
+        self, x: Tensor, activation: str | None, slope: float, residual: Tensor | None, mask: Tensor | None
+    ) -> Call[Tensor]:
         eps = functional.default_rms_eps(x) if self.eps is None else self.eps
-        norm = Norm("rms", eps, activation, slope, False, 1, tuple(self.normalized_shape))
-        return normalize(norm, Operands(x, *self._affine(), residual, mask), NO_RUNNING, self)
+        norm = Norm("rms", eps, activation, slope, shape=tuple(self.normalized_shape))
+        return Call(norm, x, private.weight_and_bias(self, has_bias=False)[0], residual=residual, mask=mask)
 
 
-def _refuse_to_quantize(*arguments: Any) -> None:
+def _refuse_to_quantize(*arguments: object) -> NoReturn:
     raise RuntimeError(NOT_QUANTIZABLE)
 
 
-_private.refuse_quantization_fusers(
+patches.refuse_quantization_fusers(
     {nn.BatchNorm1d: BatchNorm1d, nn.BatchNorm2d: BatchNorm2d, nn.BatchNorm3d: BatchNorm3d}, _refuse_to_quantize
 )

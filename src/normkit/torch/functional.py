@@ -4,17 +4,21 @@ Each also takes `activation`, `negative_slope`, `residual` and `mask`, and compu
 activation(norm(input) + residual) with the positions where `mask` is False left out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypedDict, Unpack
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
-from normkit._settings import Kind, Norm, check_momentum
-from normkit.torch._dispatch import normalize
-from normkit.torch._operands import NO_RUNNING, Operands, Running
+from normkit import _moved
+from normkit._core.activations import DEFAULT_SLOPE
+from normkit._core.call import Call
+from normkit._core.settings import Kind, Norm
+from normkit.torch._run.dispatch import normalize
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
+__getattr__ = _moved.finder(__name__)
 
 
 class Fused(TypedDict, total=False):
@@ -24,36 +28,34 @@ class Fused(TypedDict, total=False):
     mask: Tensor | None
 
 
-def _call(
-    norm: Norm,
-    input: Tensor,
+def _run(
+    kind: Kind,
+    x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    running: Running,
+    eps: float,
+    groups: int = 1,
+    shape: int | Sequence[int] = (),
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    from_batch: bool = True,
+    momentum: float = 0.0,
     *,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float = DEFAULT_SLOPE,
     residual: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    if isinstance(input, torch.fx.Proxy):
-        fused = {"activation": activation, "negative_slope": negative_slope, "residual": residual, "mask": mask}
-        return input.tracer.create_proxy("call_function", _call, (norm, input, weight, bias, running), fused)
-    if activation is not None:
-        norm = Norm(norm.kind, norm.eps, activation, negative_slope, *norm[4:])
-    return normalize(norm, Operands(input, weight, bias, residual, mask), running)
+    axes = (shape,) if isinstance(shape, int) else tuple(shape)
+    norm = Norm(kind, eps, activation, negative_slope, from_running=not from_batch, groups=groups, shape=axes)
+    call = Call(norm, x, weight, bias, residual, mask, running_mean, running_var)
+    call.updates, call.momentum = bool(from_batch) and running_mean is not None, momentum
+    return normalize(call)
 
 
-def _running(mean: Tensor | None, variance: Tensor | None, from_batch: bool, momentum: float) -> Running:
-    updates = bool(from_batch) and mean is not None
-    if updates and momentum is None:
-        raise TypeError("momentum must be a number here; only the layers count batches for momentum=None")
-    check_momentum(momentum)
-    return Running(mean, variance, None, updates, momentum)
-
-
-def _trailing(kind: Kind, eps: float, shape: int | Sequence[int]) -> Norm:
-    return Norm(kind, eps, None, 0.01, False, 1, (shape,) if isinstance(shape, int) else tuple(shape))
+def _node(function: Callable[..., Tensor], x: Proxy, *arguments: object, **fused: object) -> Tensor:
+    """Under `torch.fx` a function is one node, as PyTorch's are."""
+    return x.tracer.create_proxy("call_function", function, (x, *arguments), fused)  # type: ignore[return-value]
 
 
 def default_rms_eps(input: Tensor) -> float:
@@ -73,8 +75,12 @@ def batch_norm(
     **fused: Unpack[Fused],
 ) -> Tensor:
     """Statistics per channel, over the batch and all positions."""
-    running = _running(running_mean, running_var, training, momentum)
-    return _call(Norm("batch", eps, None, 0.01, not training), input, weight, bias, running, **fused)
+    if isinstance(input, Proxy):
+        return _node(batch_norm, input, running_mean, running_var, weight, bias, training, momentum, eps, **fused)
+    return _run(
+        "batch", input, weight, bias, eps,
+        running_mean=running_mean, running_var=running_var, from_batch=training, momentum=momentum, **fused,
+    )  # fmt: skip
 
 
 def instance_norm(
@@ -89,8 +95,13 @@ def instance_norm(
     **fused: Unpack[Fused],
 ) -> Tensor:
     """Statistics per sample and channel."""
-    running = _running(running_mean, running_var, use_input_stats, momentum)
-    return _call(Norm("instance", eps, None, 0.01, not use_input_stats), input, weight, bias, running, **fused)
+    if isinstance(input, Proxy):
+        arguments = (running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+        return _node(instance_norm, input, *arguments, **fused)
+    return _run(
+        "instance", input, weight, bias, eps,
+        running_mean=running_mean, running_var=running_var, from_batch=use_input_stats, momentum=momentum, **fused,
+    )  # fmt: skip
 
 
 def group_norm(
@@ -102,7 +113,9 @@ def group_norm(
     **fused: Unpack[Fused],
 ) -> Tensor:
     """Statistics per sample and group of channels."""
-    return _call(Norm("group", eps, None, 0.01, False, num_groups), input, weight, bias, NO_RUNNING, **fused)
+    if isinstance(input, Proxy):
+        return _node(group_norm, input, num_groups, weight, bias, eps, **fused)
+    return _run("group", input, weight, bias, eps, groups=num_groups, **fused)
 
 
 def layer_norm(
@@ -114,7 +127,9 @@ def layer_norm(
     **fused: Unpack[Fused],
 ) -> Tensor:
     """Statistics over the trailing axes."""
-    return _call(_trailing("layer", eps, normalized_shape), input, weight, bias, NO_RUNNING, **fused)
+    if isinstance(input, Proxy):
+        return _node(layer_norm, input, normalized_shape, weight, bias, eps, **fused)
+    return _run("layer", input, weight, bias, eps, shape=normalized_shape, **fused)
 
 
 def rms_norm(
@@ -125,5 +140,7 @@ def rms_norm(
     **fused: Unpack[Fused],
 ) -> Tensor:
     """Divides by the root mean square over the trailing axes."""
-    norm = _trailing("rms", default_rms_eps(input) if eps is None else eps, normalized_shape)
-    return _call(norm, input, weight, None, NO_RUNNING, **fused)
+    if isinstance(input, Proxy):
+        return _node(rms_norm, input, normalized_shape, weight, eps, **fused)
+    eps = default_rms_eps(input) if eps is None else eps
+    return _run("rms", input, weight, None, eps, shape=normalized_shape, **fused)

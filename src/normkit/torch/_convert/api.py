@@ -4,13 +4,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from normkit import _private, _settings
-from normkit.torch import _freeze
-from normkit.torch._convert import install, swap
-from normkit.torch._convert.frozen import is_frozen_class
+from normkit._core import settings
+from normkit.torch._compat import private
+from normkit.torch._convert import freezing, install, swap
+from normkit.torch._convert.frozen_classes import is_frozen_class
 from normkit.torch._convert.survey import Survey
 from normkit.torch._layers import BATCH_OPTIONS, Layer
-from normkit.torch._operands import check_module
+from normkit.torch._run.checks import check_module
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -19,11 +19,11 @@ def _check_options(model: nn.Module, sync: bool, options: dict[str, Any]) -> Non
     for name, value in options.items():
         if name not in BATCH_OPTIONS:
             raise TypeError(f"convert got the unknown option {name!r}; it takes sync, fuse, {', '.join(BATCH_OPTIONS)}")
-        if name in _settings.ATTRIBUTE_CHECKS:
-            _settings.ATTRIBUTE_CHECKS[name](value)
+        if name in settings.ATTRIBUTE_CHECKS:
+            settings.ATTRIBUTE_CHECKS[name](value)
     for name, module in model.named_modules():
-        if isinstance(module, _private.BatchNormBase) and (sync or options):
-            _settings.check_renorm_has_running(options.get("renorm"), module.track_running_stats)
+        if isinstance(module, private.BatchNormBase) and (sync or options):
+            settings.check_renorm_has_running(options.get("renorm"), module.track_running_stats)
             if reason := swap.obstacle(module):
                 raise ValueError(
                     f"layer {name!r} cannot take these options, because {reason}. "
@@ -56,7 +56,7 @@ def revert(model: Model) -> Model:
     check_module(model)
     for module in model.modules():
         install.uninstall(module)
-        _freeze.forget(module)
+        freezing.forget(module)
         swap.unswap(module)
     return model
 
@@ -82,7 +82,7 @@ class Explanation(list[Row]):
 
 
 def _why_unseen(model: nn.Module, name: str, module: nn.Module) -> str:
-    if not _private.is_plain_call(module):
+    if not private.is_plain_call(module):
         return "it has hooks, which must see its own output"
     parent = model.get_submodule(name.rpartition(".")[0])
     if parent is module:

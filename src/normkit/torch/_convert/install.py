@@ -6,20 +6,20 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from normkit import _private
+from normkit._backends.cpu import tuning
+from normkit.torch._compat import private
+from normkit.torch._convert.handwritten import handwritten_version
 from normkit.torch._convert.joining import JoiningScope
-from normkit.torch._convert.scope import TWINS, Scope, run_in_turn
+from normkit.torch._convert.scope import FUSING_VERSIONS, Scope, Version, run_in_turn
 from normkit.torch._convert.source import rewritten
-from normkit.torch._convert.twins import handwritten_twin
-from normkit.torch._inference import too_small_to_fuse
 
-_ATTRIBUTES = ("forward", "__reduce_ex__", _private.REPLICATE)
+_ATTRIBUTES = ("forward", "__reduce_ex__", private.REPLICATE)
 
 
 def is_installed(module: nn.Module) -> bool:
-    return hasattr(module.__dict__.get("forward"), TWINS)
+    return hasattr(module.__dict__.get("forward"), FUSING_VERSIONS)
 
 
 def obstacle(module: nn.Module) -> str | None:
@@ -29,33 +29,41 @@ def obstacle(module: nn.Module) -> str | None:
         return "its forward was replaced on the instance"
     if isinstance(module, torch.jit.ScriptModule) or kind.__reduce__ is not object.__reduce__:
         return "it is a generated module"
-    twin = handwritten_twin(module) or rewritten(kind.forward)
-    return f"its forward was left alone, because {twin}" if isinstance(twin, str) else None
+    version = handwritten_version(module) or rewritten(kind.forward)
+    return f"its forward was left alone, because {version}" if isinstance(version, str) else None
+
+
+def too_small_to_fuse(x: object) -> bool:
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return type(x) is Tensor and x.is_cpu and x.numel() < tuning.FUSED_INFERENCE_FROM
 
 
 def _recording() -> bool:
     """Tracers and exporters record module calls, so they get the original code."""
     if torch.compiler.is_compiling():
-        return _private.exporting()
-    return _private.module_calls_are_traced()
+        return private.exporting()
+    return private.module_calls_are_traced()
 
 
-def _rewritten_twin(function: Any) -> Any:
-    twin = rewritten(function)
-    if isinstance(twin, str):
+def _rewritten_version(function: object) -> Version | None:
+    version = rewritten(function)
+    if isinstance(version, str):
         return None
-    if twin.takes_held:
-        return twin.function
-    return lambda self, scope, *arguments, **keywords: twin.function(
+    if version.takes_deferred:
+        return version.function
+    return lambda self, scope, *arguments, **keywords: version.function(
         self, scope, *map(scope.value, arguments), **keywords
     )
 
 
 @functools.lru_cache(maxsize=4096)
-def _fused_forward(original: Any, twin: Any, methods: tuple[Any, ...], fuses: bool) -> Any:
-    only_fuses = twin in (None, run_in_turn)  # the other twins stand in for a layer's own arithmetic
-    twins = {method: made for method in methods if (made := _rewritten_twin(method))}
-    twin = twins[original] = twin or _rewritten_twin(original)
+def _fused_forward(original: Any, version: Any, methods: tuple[Any, ...], fuses: bool) -> Any:
+    only_fuses = version in (None, run_in_turn)  # the other versions stand in for a layer's own arithmetic
+    versions: dict[object, Version | None] = {
+        method: made for method in methods if (made := _rewritten_version(method))
+    }
+    version = versions[original] = version or _rewritten_version(original)
 
     def forward(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if _recording() or type(self).forward is not original:
@@ -64,12 +72,12 @@ def _fused_forward(original: Any, twin: Any, methods: tuple[Any, ...], fuses: bo
             return original(self, *arguments, **keywords)
         joins = fuses and torch.is_grad_enabled() and not torch.compiler.is_compiling()
         scope = (JoiningScope if joins else Scope)(self, fuses)
-        return scope.settle(twin(self, scope, *arguments, **keywords))
+        return scope.settle(version(self, scope, *arguments, **keywords))
 
     # The compiler limits recompilations per code object, so each class gets its own.
     own = FunctionType(forward.__code__.replace(), forward.__globals__, closure=forward.__closure__)
     functools.update_wrapper(own, original)
-    own.__dict__.update({TWINS: twins, "fuses": fuses})
+    own.__dict__.update({FUSING_VERSIONS: versions, "fuses": fuses})
     return own
 
 
@@ -87,7 +95,7 @@ def _method_names(module: nn.Module, methods: Iterable[Any]) -> tuple[tuple[type
 def install(module: nn.Module, methods: Iterable[Any] = (), fuses: bool = True) -> None:
     """`methods` are the functions, besides forward, that it calls and that take part in a fusion."""
     functions = tuple(vars(kind)[name] for kind, name in _method_names(module, methods))
-    forward = _fused_forward(type(module).forward, handwritten_twin(module), functions, fuses)
+    forward = _fused_forward(type(module).forward, handwritten_version(module), functions, fuses)
     replacements: tuple[Any, ...] = (forward, _reduce, _replicate)
     for name, function in zip(_ATTRIBUTES, replacements, strict=True):
         module.__dict__[name] = MethodType(function, module)
@@ -101,9 +109,9 @@ def uninstall(module: nn.Module) -> None:
 
 def _replicate(module: Any) -> nn.Module:
     """`DataParallel` copies attributes as they are, which would leave forward bound to the first device's module."""
-    replica: nn.Module = getattr(type(module), _private.REPLICATE)(module)
+    replica: nn.Module = getattr(type(module), private.REPLICATE)(module)
     if is_installed(module):
-        install(replica, getattr(module.forward, TWINS), module.forward.fuses)
+        install(replica, getattr(module.forward, FUSING_VERSIONS), module.forward.fuses)
     return replica
 
 
@@ -114,7 +122,7 @@ def _reduce(module: Any, protocol: int) -> Any:
     if not (is_installed(module) and isinstance(state, dict)):
         return make, arguments, state, *rest
     state = {name: value for name, value in state.items() if name not in _ATTRIBUTES}
-    methods = _method_names(module, getattr(module.forward, TWINS))
+    methods = _method_names(module, getattr(module.forward, FUSING_VERSIONS))
     return restore, (make, arguments, methods, module.forward.fuses), state, *rest
 
 

@@ -1,111 +1,118 @@
-"""A scope that also holds convolutions and activations back, for the joint steps of `_joint`."""
+"""A scope that also defers convolutions and activations, for the joint steps of `_fusions`."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
-import torch
 from torch import Tensor, nn
 
-from normkit import _private
-from normkit._settings import Norm
-from normkit.torch._convert.known import Activation
-from normkit.torch._convert.scope import Held, Scope
-from normkit.torch._joint import frozen, rules
-from normkit.torch._joint.branch import Branch
-from normkit.torch._joint.covariance import Covariance
-from normkit.torch._joint.pooling import Pooling
-from normkit.torch._joint.shared import image_like
+from normkit.torch._compat import private
+from normkit.torch._convert.scope import Deferred, Scope, Value
+from normkit.torch._fusions import branch_sum, covariance, pooling, scaled_weights
+from normkit.torch._fusions.site import Activation, Fusion, Site, may_join
 from normkit.torch._layers import Layer
-from normkit.torch._operands import Running, real_dtype
 
 
-def is_waiting_convolution(x: Any) -> bool:
-    return type(x) is Held and x.result is None and type(x.owner) is nn.Conv2d
+def _is_deferred_convolution(x: Value) -> TypeGuard[Deferred]:
+    return type(x) is Deferred and x.result is None and type(x.owner) is nn.Conv2d
 
 
-def _training_call(layer: Any, x: Tensor, activation: str | None, slope: float) -> tuple[Tensor, Tensor, Norm, Running]:
-    norm, running = layer._settings_of_call(activation, slope)
-    gamma, beta = (parameter.to(real_dtype(x.dtype)) for parameter in (layer.weight, layer.bias))
-    return gamma, beta, norm, running._replace(updates=_private.backward_pass_id() < 0)
+class _Branch(NamedTuple):
+    """The latest input of a branch sum."""
 
-
-def _by_covariance(
-    weight: Tensor, layer: Any, x: Tensor, residual: Any, activation: str | None = None, negative_slope: float = 0.01
-) -> Tensor:
-    if not rules.covariance_takes(activation, residual is not None):
-        z = nn.functional.conv2d(x, weight)
-        return Layer.forward(layer, z, activation=activation, negative_slope=negative_slope, residual=residual)
-    gamma, beta, *settings = _training_call(layer, x, activation, negative_slope)
-    residual = None if residual is None else residual.resolve_neg()
-    return Covariance.apply(x, weight, gamma, beta, residual, settings)
+    x: Tensor
+    version: object
+    alias: Tensor  # stands for x, once
 
 
 class JoiningScope(Scope):
-    # The latest input of a `Branch`, its version then, and the alias that stands for it.
-    branch: tuple[Tensor, int, Tensor] | None = None
+    branch: _Branch | None = None
+    branch_summed = False  # since the latest sum with an activation
 
-    def read(self, module: Any, x: Any) -> Any:
-        if type(x) is Held:
-            if x.activation is not None and x.result is None and type(module) is nn.MaxPool2d and self._pool(module, x):
-                return self.release(x)
+    may_join = staticmethod(may_join)
+
+    def takes(self, step: Fusion, site: Site, x: Tensor) -> bool:
+        return step.matches(site) and step.pays(site, x)
+
+    def note(self, step: Fusion, site: Site, deferred: Deferred) -> None:
+        """The step is taken. `survey` listens."""
+
+    def read(self, module: nn.Module, x: Value) -> Value:
+        if type(x) is Deferred:
+            if type(module) is nn.MaxPool2d and x.activation.name and x.result is None:
+                site = Site(x.owner, x.owner.training, activation=x.activation, pool=module)
+                if self._join(pooling, site, x, pooling.run):
+                    return self.release(x)
             x = self.value(x)
-        if type(module) is nn.Conv2d and rules.may_join(x, module) and torch.is_grad_enabled():
-            return self.wait(module, functools.partial(self._convolve, module), x, is_open=False)
-        return module.forward(x)
+        if type(module) is nn.Conv2d and self.may_join(x, module):
+            return self.defer(module, functools.partial(self._convolve, module), x, is_open=False)
+        return self.opaque(module.forward, x)
 
-    def _pool(self, pool: nn.MaxPool2d, held: Any) -> bool:
-        window = rules.pooling_window(pool, held.owner, held.x)
-        if window is not None:
-            gamma, beta, *settings = _training_call(held.owner, held.x, *held.activation)
-            held.result = Pooling.apply(held.x, gamma, beta, (*settings, window))
-        return window is not None
+    def _join(
+        self, step: Fusion, site: Site, deferred: Deferred, run: Callable[..., Tensor | None], *more: Any
+    ) -> bool:
+        if self.takes(step, site, deferred.x):
+            deferred.result = self.opaque(run, site, deferred.x, *more)
+            self.note(step, site, deferred)
+        return deferred.result is not None
 
     def _shortcut(self, x: Tensor) -> Tensor:
-        if self.branch is None or self.branch[0] is not x or self.branch[1] != _private.version(x):
+        if self.branch is None or self.branch.x is not x or self.branch.version != private.version(x):
             return x
-        alias, self.branch = self.branch[2], None
+        alias, self.branch, self.branch_summed = self.branch.alias, None, True
         return alias
 
     def _convolve(self, convolution: nn.Conv2d, x: Tensor, residual: None) -> Tensor:
-        x = self._shortcut(x)
-        if not rules.branch_runs(convolution, x):
-            return convolution.forward(x)
-        z, alias = Branch.apply(x, convolution.weight.to(x.dtype))
-        self.branch = x, _private.version(x), alias
-        return z
+        x, site = self._shortcut(x), Site(convolution=convolution)
+        if not self.takes(branch_sum, site, x):
+            return self.opaque(convolution.forward, x)
+        branched = self.opaque(branch_sum.run, site, x)
+        self.branch = _Branch(x, private.version(x), branched.shortcut)
+        return branched.z
 
-    def hold(self, owner: Any, run: Callable[..., Tensor], x: Any) -> Any:
-        if not is_waiting_convolution(x):
-            return super().hold(owner, run, x)
+    def defer_norm(self, owner: Any, run: Callable[..., Tensor], x: Value) -> Value:
+        if not (_is_deferred_convolution(x) and isinstance(owner, Layer)):
+            return super().defer_norm(owner, run, x)
         convolution, source = x.owner, x.x
-        if rules.covariance_runs(convolution, owner, source):
-            self.release(x)
-            dtype = rules.convolution_dtype(convolution, source)
-            run = functools.partial(_by_covariance, convolution.weight.to(dtype), owner)
-            held = super().hold(owner, run, self._shortcut(source).to(dtype))
-            held.like = image_like(held.x, channels=convolution.out_channels)
-            return held
-        fixed = rules.is_plain_layer(owner) and not owner.training
-        return (fixed and self.hold_scaled(owner, owner.eps, x, promotes=False)) or super().hold(owner, run, x)
-
-    def hold_scaled(self, layer: Any, eps: float, x: Any, promotes: bool) -> Held | None:
-        if not is_waiting_convolution(x):
-            return None
-        convolution, source = x.owner, x.x
-        if not rules.scaling_runs(convolution, layer, source):
-            return None
+        if not self.takes(covariance, Site(owner, owner.training, convolution), source):
+            return self.defer_scaled(owner, owner.eps, x) or super().defer_norm(owner, run, x)
         self.release(x)
-        z, shift = frozen.convolve(convolution, layer, eps, source)
-        z = z.to(torch.promote_types(z.dtype, layer.weight.dtype)) if promotes else z
-        return self.wait(layer, functools.partial(frozen.finish, shift), z)
+        deferred: Deferred = super().defer_norm(owner, run, self._shortcut(source))
+        deferred.convolution, deferred.like = convolution, self.opaque(covariance.output_of, convolution, source)
+        return deferred
 
-    def activate(self, held: Held, activation: Activation) -> Any:
-        x, residual = held.x, held.residual
-        if residual is not None:
-            if self.branch is not None and rules.gives_own_gradient(held.owner, residual):
-                held.residual = self._shortcut(residual)
-        elif held.like is None and rules.may_join(x) and rules.pooling_may_follow(held.owner, *activation, x):
-            held.activation, held.is_open = activation, False
-            return held
-        return self.compute(held, activation)
+    def defer_scaled(self, layer: nn.Module, eps: Any, x: Value) -> Deferred | None:
+        if not _is_deferred_convolution(x):
+            return None
+        site, source = Site(layer, isinstance(layer, Layer) and layer.training, x.owner), x.x
+        if not self.takes(scaled_weights, site, source):
+            return None
+        self.note(scaled_weights, site, x)
+        self.release(x)
+        scaled = self.opaque(scaled_weights.run, site, source, eps)
+        return self.defer(layer, functools.partial(scaled_weights.finish, scaled.shift), scaled.z)
+
+    def activate(self, deferred: Deferred, activation: Activation) -> Value:
+        deferred.activation, layer, residual = activation, deferred.owner, deferred.residual
+        if residual is None:
+            alone = deferred.convolution is None and self.may_join(deferred.x)
+            if alone and self.takes(pooling, Site(layer, layer.training, activation=activation), deferred.x):
+                deferred.is_open = False
+                return deferred
+        elif self.branch is not None or self.branch_summed:
+            site = Site(layer, layer.training, activation=activation, added=True)
+            if self.takes(branch_sum, site, residual):
+                deferred.residual = self._shortcut(residual)
+            if self.branch_summed:
+                self.note(branch_sum, site, deferred)
+            self.branch_summed = False
+        return self.compute(deferred)
+
+    def compute(self, deferred: Deferred) -> Value:
+        layer, convolution, residual = deferred.owner, deferred.convolution, deferred.residual
+        if convolution is not None and deferred.x is not None:
+            site = Site(layer, layer.training, convolution, deferred.activation, added=residual is not None)
+            if self._join(covariance, site, deferred, covariance.run, residual):
+                return self.release(deferred)
+            deferred.x = self.opaque(convolution.forward, deferred.x)
+        return Scope.compute(self, deferred)

@@ -1,27 +1,23 @@
 """Modules and functions whose meaning is known. Classes match exactly: a subclass may do anything."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+from normkit._core.activations import ACTIVATIONS, DEFAULT_SLOPE
 from normkit.torch import functional
+from normkit.torch._fusions.site import Activation
 
-
-class Activation(NamedTuple):
-    name: str
-    negative_slope: float = 0.01
-
-
-_FUNCTIONS: dict[Any, str] = {
-    **dict.fromkeys((F.relu, F.relu_, torch.relu, torch.relu_, torch.Tensor.relu, torch.Tensor.relu_), "relu"),
-    **dict.fromkeys((F.leaky_relu, F.leaky_relu_), "leaky_relu"),
-    F.relu6: "relu6",
-    F.silu: "silu",
-    F.gelu: "gelu",
-    F.hardswish: "hardswish",
+# Each activation as a function and a method, also in place.
+_FUNCTIONS: dict[object, str] = {
+    getattr(home, spelling): name
+    for name in ACTIVATIONS
+    for home in (F, torch, torch.Tensor)
+    for spelling in (name, f"{name}_")
+    if hasattr(home, spelling)
 }
 
 NORM_FUNCTIONS: dict[Any, Callable[..., torch.Tensor]] = {
@@ -31,39 +27,32 @@ NORM_FUNCTIONS: dict[Any, Callable[..., torch.Tensor]] = {
 }
 
 
-def function_activation(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Activation | None:
+def function_activation(
+    function: object, arguments: tuple[object, ...], keywords: dict[str, object]
+) -> Activation | None:
     """`arguments` and `keywords` are those after the input."""
     name = _FUNCTIONS.get(function)
     if name is None or keywords.get("approximate", "none") != "none":
         return None
-    if name != "leaky_relu":
+    if not ACTIVATIONS[name].has_slope:
         return Activation(name)
-    slope = arguments[0] if arguments else keywords.get("negative_slope", 0.01)
+    slope = arguments[0] if arguments else keywords.get("negative_slope", DEFAULT_SLOPE)
     return Activation(name, slope) if isinstance(slope, int | float) else None
-
-
-def _always(name: str) -> Callable[[Any], Activation | None]:
-    activation = Activation(name)
-    return lambda module: activation
 
 
 def _path(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
-_RELU = Activation("relu")
-_ACTIVATIONS: dict[str, Callable[[Any], Activation | None]] = {
-    _path(nn.ReLU6): lambda module: Activation("relu6") if (module.min_val, module.max_val) == (0, 6) else None,
-    _path(nn.LeakyReLU): lambda module: function_activation(F.leaky_relu, (module.negative_slope,), {}),
-    _path(nn.SiLU): _always("silu"),
-    _path(nn.GELU): lambda module: Activation("gelu") if module.approximate == "none" else None,
-    _path(nn.Hardswish): _always("hardswish"),
-    "timm.layers.activations.GELU": _always("gelu"),
-    "timm.layers.activations.Swish": _always("silu"),
-    "timm.layers.activations.HardSwish": _always("hardswish"),
-    "transformers.activations.SiLUActivation": _always("silu"),
-    "transformers.activations.GELUActivation": lambda module: function_activation(module.act, (), {}),
+_OWN_MODULES = {getattr(nn, record.module): name for name, record in ACTIVATIONS.items()}
+# Other libraries' classes, each with PyTorch's that it equals.
+_EQUAL_MODULES = {
+    "timm.layers.activations.GELU": nn.GELU,
+    "timm.layers.activations.Swish": nn.SiLU,
+    "timm.layers.activations.HardSwish": nn.Hardswish,
+    "transformers.activations.SiLUActivation": nn.SiLU,
 }
+_CALLS_ITS_FUNCTION = "transformers.activations.GELUActivation"
 
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 # The attribute that holds the rate. At rate 0, and in eval mode, these return their input.
@@ -74,7 +63,7 @@ _RATES = {
     "timm.layers.drop.DropBlock2d": "drop_prob",
 }
 
-# These only read their input, so they can run while a norm is held.
+# These only read their input, so they can run while a norm is deferred.
 READERS = frozenset(
     [getattr(nn, f"{name}{rank}d") for name in ("Conv", "ConvTranspose", "MaxPool", "AvgPool") for rank in (1, 2, 3)]
     + [nn.Linear, nn.Upsample, nn.ZeroPad2d]
@@ -83,11 +72,16 @@ READERS = frozenset(
 NORM_THEN_ACTIVATION = "timm.layers.norm_act.BatchNormAct2d"
 
 
-def module_activation(module: nn.Module) -> Activation | None:
-    if type(module) is nn.ReLU:
-        return _RELU
-    describe = _ACTIVATIONS.get(_path(type(module)))
-    return None if describe is None else describe(module)
+def module_activation(module: Any) -> Activation | None:
+    kind = type(module)
+    name = _OWN_MODULES.get(kind) or _OWN_MODULES.get(_EQUAL_MODULES.get(_path(kind)))
+    if name is None:
+        return function_activation(module.act, (), {}) if _path(kind) == _CALLS_ITS_FUNCTION else None
+    if kind is nn.ReLU6 and (module.min_val, module.max_val) != (0, 6):
+        return None
+    if ACTIVATIONS[name].has_slope or kind is nn.GELU:
+        return function_activation(getattr(F, name), (), vars(module))
+    return Activation(name)
 
 
 def rate_of(module: nn.Module) -> float | None:

@@ -4,9 +4,9 @@
     out += identity           ->     out = scope.add(out, identity, True)
     return self.relu(out)            return scope.call(self.relu, out)
 
-All control flow stays, so branches, flags and attributes mean what they did. A held norm may sit in
+All control flow stays, so branches, flags and attributes mean what they did. A deferred norm may sit in
 a local variable, and is handed on only at that variable's last use. Whatever is not a call, an
-addition or a lookup first runs all held norms.
+addition or a lookup first runs all deferred norms.
 """
 
 import ast
@@ -47,7 +47,7 @@ def _assigned(statement: ast.stmt) -> str | None:
 
 
 def is_lookup(node: ast.expr) -> bool:
-    """Whether evaluating it changes nothing, and sees nothing that a held norm will change."""
+    """Whether evaluating it changes nothing, and sees nothing that a deferred norm will change."""
     match node:
         case ast.Constant() | ast.Name() | ast.Call(ast.Name("super"), _, []):
             return True
@@ -91,7 +91,7 @@ def _live_before(statements: list[ast.stmt], live: set[str]) -> set[str]:
 
 
 class _Rewriter(ast.NodeTransformer):
-    """`held` gives an expression that may be a held norm. `visit` gives code that sees only real values."""
+    """`deferred` gives an expression that may be a deferred norm. `visit` gives code that sees only real values."""
 
     def __init__(self, function: ast.FunctionDef) -> None:
         nodes = list(ast.walk(function))[1:]
@@ -106,23 +106,23 @@ class _Rewriter(ast.NodeTransformer):
         """A call or an addition through the scope. None for anything else."""
         match node:
             case ast.BinOp(left, ast.Add(), right):
-                step = _scope("add", self.held(left), self.held(right), ast.Constant(False))
+                step = _scope("add", self.deferred(left), self.deferred(right), ast.Constant(False))
             case ast.Call(ast.Attribute(owner, "relu" | "relu_" as method), [], []):
-                step = _scope("method", self.held(owner), ast.Constant(method))
+                step = _scope("method", self.deferred(owner), ast.Constant(method))
             case ast.Call(function, [first, *rest], keywords) if (
                 is_lookup(function) and not is_lookup(node) and not isinstance(first, ast.Starred)
             ):
                 named = [ast.keyword(keyword.arg, self.real(keyword.value)) for keyword in keywords]
-                step = _scope("call", self.visit(function), self.held(first), *map(self.real, rest), keywords=named)
+                step = _scope("call", self.visit(function), self.deferred(first), *map(self.real, rest), keywords=named)
             case _:
                 return None
         return ast.copy_location(step, node)
 
-    def held(self, node: ast.expr) -> ast.expr:
+    def deferred(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Name) and node.id in self.last_uses:
             return node
         if isinstance(node, ast.IfExp):
-            return ast.IfExp(self.real(node.test), self.held(node.body), self.held(node.orelse))
+            return ast.IfExp(self.real(node.test), self.deferred(node.body), self.deferred(node.orelse))
         return self.step(node) or self.real(node)
 
     def real(self, node: ast.expr) -> ast.expr:
@@ -162,12 +162,12 @@ class _Rewriter(ast.NodeTransformer):
             self.last_uses = {read for read in self.variables - later if reads[read] == 1}
         match node:
             case ast.Assign(targets, value) if name in self.variables:
-                return [ast.Assign(targets, self.held(value))]
+                return [ast.Assign(targets, self.deferred(value))]
             case ast.AugAssign(ast.Name(name) as target, ast.Add(), value) if name in self.variables:
-                left = self.held(ast.copy_location(ast.Name(name, ast.Load()), target))
-                return [ast.Assign([target], _scope("add", left, self.held(value), ast.Constant(True)))]
+                left = self.deferred(ast.copy_location(ast.Name(name, ast.Load()), target))
+                return [ast.Assign([target], _scope("add", left, self.deferred(value), ast.Constant(True)))]
             case ast.Return(value) if value is not None:
-                return [ast.Return(_scope("settle", self.held(value)) if self.in_context else self.held(value))]
+                return [ast.Return(_scope("settle", self.deferred(value)) if self.in_context else self.deferred(value))]
             case ast.If(test, body, orelse):
                 return [ast.If(self.real(test), self.block(body, live), self.block(orelse, live))]
             case ast.For(target, items, body, []) if all(
@@ -204,7 +204,7 @@ def rewrite(original: ast.FunctionDef) -> ast.FunctionDef:
     """A function of the original's arguments, with a scope after self. Defaults are left to the caller."""
     function = copy.deepcopy(original)
     rewriter = _Rewriter(function)
-    # An argument that a nested function sees cannot stay held.
+    # An argument that a nested function sees cannot stay deferred.
     settled = [
         ast.Assign([ast.Name(name, ast.Store())], _scope("value", ast.Name(name, ast.Load())))
         for name in set(rewriter.first) - rewriter.variables

@@ -1,4 +1,4 @@
-"""From a method to its rewritten twin, by way of its source."""
+"""From a method to its fusing version, by way of its source."""
 
 import __future__
 
@@ -15,7 +15,7 @@ from normkit.torch._convert.rewrite import obstacle, rewrite
 class Rewritten(NamedTuple):
     function: Any  # (self, scope, *arguments)
     tree: ast.FunctionDef
-    takes_held: bool  # False where the first argument goes into *args
+    takes_deferred: bool  # False where the first argument goes into *args
 
 
 def _compile(tree: ast.FunctionDef, like: CodeType) -> CodeType:
@@ -56,7 +56,7 @@ def _parse(code: CodeType) -> ast.stmt:
 
 @functools.lru_cache(maxsize=4096)
 def rewritten(function: Any) -> Rewritten | str:
-    """The twin, or why there is none."""
+    """The version, or why there is none."""
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
         return "it is decorated or not plain Python"
     code = function.__code__
@@ -74,6 +74,6 @@ def rewritten(function: Any) -> Rewritten | str:
     new = _compile(tree, code)
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     closure = tuple(cells[name] for name in new.co_freevars)
-    twin = FunctionType(new, function.__globals__, function.__name__, function.__defaults__, closure)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return Rewritten(twin, tree, code.co_argcount > 1)
+    version = FunctionType(new, function.__globals__, function.__name__, function.__defaults__, closure)
+    version.__kwdefaults__ = function.__kwdefaults__
+    return Rewritten(version, tree, code.co_argcount > 1)

@@ -8,8 +8,9 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from normkit import _private, _settings
+from normkit._core import settings
 from normkit.torch import _layers
+from normkit.torch._compat import patches, private
 from normkit.torch._convert import install, known
 from normkit.torch._layers import BATCH_OPTIONS, BatchNorm, Layer
 
@@ -36,9 +37,7 @@ def _stock_base(kind: type) -> type | None:
 
 
 def is_norm(module: nn.Module) -> bool:
-    return (
-        isinstance(module, _private.BatchNormBase | _private.InstanceNormBase) or _stock_base(type(module)) is not None
-    )
+    return isinstance(module, private.BatchNormBase | private.InstanceNormBase) or _stock_base(type(module)) is not None
 
 
 def has_own_forward(module: nn.Module) -> bool:
@@ -68,7 +67,7 @@ def obstacle(module: nn.Module) -> str | None:
     try:
         for name in ("eps", "momentum"):
             if getattr(module, name, None) is not None:
-                _settings.ATTRIBUTE_CHECKS[name](getattr(module, name))
+                settings.ATTRIBUTE_CHECKS[name](getattr(module, name))
     except ValueError as error:
         return str(error)
     return None
@@ -114,7 +113,7 @@ def swap(module: Any, sync: Any, options: dict[str, Any]) -> None:
         if type(module) in _STOCK and type(module) is not _layers.SyncBatchNorm:
             module._stock_class, module.__class__ = _STOCK[type(module)], _layers.SyncBatchNorm
             module.process_group = None
-            _private.let_cpu_data_parallel_accept(_layers.SyncBatchNorm)
+            patches.let_cpu_data_parallel_accept(_layers.SyncBatchNorm)
 
 
 def unswap(module: Any) -> None:
@@ -124,7 +123,7 @@ def unswap(module: Any) -> None:
         return
     if "_stock_class" in module.__dict__:
         del module.process_group
-    for name in (*_SET_BY_CONVERT, *_layers.DERIVED):
+    for name in _SET_BY_CONVERT:
         module.__dict__.pop(name, None)
     module.__class__ = stock
     # PyTorch's operator refuses 16-bit parameters beside float32 statistics.

@@ -1,0 +1,1 @@
+"""Numba kernels. Start at `plan.py`."""

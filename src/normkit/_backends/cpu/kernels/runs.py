@@ -1,0 +1,102 @@
+"""Loops for channels first: each contiguous run shares one statistic and one gamma."""
+
+from normkit._backends.cpu.compiler import piece
+from normkit._backends.cpu.kernels.call import Call
+from normkit._backends.cpu.kernels.elements import add_moments, read_gradient, write_gradient, write_output
+from normkit._backends.cpu.kernels.memory import Pointer, filled, load
+from normkit._backends.cpu.kernels.simd import Flags, Vector, first_lanes, fma, totals
+from normkit._backends.cpu.kernels.tiles import CENTRE, INTERCEPT, SCALE, SHIFT, SLOPE, Tile, sums_of, table_of
+from normkit._backends.cpu.machine import LANES
+from normkit._backends.cpu.tuning import STRETCH
+
+
+@piece
+def _run_start(call: Call, tile: Tile, row: int, channel: int) -> int:
+    return ((row * call.groups + tile.group) * call.members + channel) * call.span + tile.start
+
+
+@piece
+def _counted(call: Call, tile: Tile, row: int, offset: int, count: int) -> Flags:
+    return load(call.mask, row * call.span + tile.start + offset, count) if call.masked else first_lanes(count)
+
+
+@piece
+def _affine(call: Call, table: Pointer, channel: int) -> tuple[Vector, Vector, Vector]:
+    return (
+        filled(table, table[CENTRE * call.plane + channel]),
+        filled(table, table[SCALE * call.plane + channel]),
+        filled(table, table[SHIFT * call.plane + channel]),
+    )
+
+
+@piece
+def _add_to_sums(call: Call, sums: Pointer, channel: int, first: Vector, second: Vector) -> None:
+    first_total, second_total = totals(first, second)
+    sums[channel] += first_total
+    sums[call.plane + channel] += second_total
+
+
+@piece
+def sum_moments(call: Call, tile: Tile) -> None:
+    table, sums = table_of(call, tile.worker), sums_of(call, tile.worker)
+    # Gamma plays no part here, so a group's runs that follow each other in memory count as one.
+    joined = 1 if call.masked or tile.length < call.span else call.members
+    length = tile.length * joined
+    for row in range(tile.row, tile.row + tile.rows):
+        for run in range(tile.groups * call.members // joined):
+            start = _run_start(call, tile, row, run * joined)
+            _, unit, shift = _affine(call, table, run * joined)
+            for stretch in range(0, length, STRETCH):
+                plain = squares = filled(table, 0.0)
+                for offset in range(stretch, min(stretch + STRETCH, length), LANES):
+                    count = min(length - offset, LANES)
+                    keep = _counted(call, tile, row, offset, count)
+                    plain, squares = add_moments(call, start + offset, count, keep, unit, shift, plain, squares)
+                _add_to_sums(call, sums, run * joined, plain, squares)
+
+
+@piece
+def write_outputs(call: Call, tile: Tile) -> None:
+    table, bit = table_of(call, tile.worker), tile.bit
+    for row in range(tile.row, tile.row + tile.rows):
+        for channel in range(tile.groups * call.members):
+            start = _run_start(call, tile, row, channel)
+            centre, scale, shift = _affine(call, table, channel)
+            for offset in range(0, tile.length, LANES):
+                count = min(tile.length - offset, LANES)
+                keep = _counted(call, tile, row, offset, count)
+                write_output(call, start + offset, count, keep, bit + offset, centre, scale, shift)
+            bit += tile.length
+
+
+@piece
+def sum_gradients(call: Call, tile: Tile) -> None:
+    table, sums, bit = table_of(call, tile.worker), sums_of(call, tile.worker), tile.bit
+    for row in range(tile.row, tile.row + tile.rows):
+        for channel in range(tile.groups * call.members):
+            start = _run_start(call, tile, row, channel)
+            centre, scale, shift = _affine(call, table, channel)
+            for stretch in range(0, tile.length, STRETCH):
+                plain = products = filled(table, 0.0)
+                for offset in range(stretch, min(stretch + STRETCH, tile.length), LANES):
+                    count = min(tile.length - offset, LANES)
+                    keep = _counted(call, tile, row, offset, count)
+                    dz, centred = read_gradient(call, start + offset, count, keep, bit + offset, centre, scale, shift)
+                    plain, products = plain + dz, fma(dz, centred, products)
+                _add_to_sums(call, sums, channel, plain, products)
+            bit += tile.length
+
+
+@piece
+def write_gradients(call: Call, tile: Tile) -> None:
+    table = table_of(call, tile.worker)
+    for row in range(tile.row, tile.row + tile.rows):
+        for channel in range(tile.groups * call.members):
+            start = _run_start(call, tile, row, channel)
+            centre, scale, shift = _affine(call, table, channel)
+            slope = filled(table, table[SLOPE * call.plane + channel])
+            intercept = filled(table, table[INTERCEPT * call.plane + channel])
+            for offset in range(0, tile.length, LANES):
+                count = min(tile.length - offset, LANES)
+                keep = _counted(call, tile, row, offset, count)
+                write_gradient(call, start + offset, count, keep, centre, scale, shift, slope, intercept)

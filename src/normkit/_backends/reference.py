@@ -1,0 +1,179 @@
+"""The kernels' four steps in plain array operations, on the same buffers. It can serve any job."""
+
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+from normkit._core import formulas
+from normkit._core.activations import ACTIVATIONS, Values
+from normkit._core.call import Call, Job, Saved
+from normkit._core.formulas import Moments, Running, only_counted, total
+from normkit._core.layout import GAIN, OFFSET
+
+_quietly = np.errstate(all="ignore")  # as the kernels treat infinity and NaN
+
+
+class ReferenceBackend(NamedTuple):
+    xp: ModuleType
+    flat: Callable[[Values], Values]  # a dense array's elements, as a view in the order of memory
+    cast: Callable[[Values, Values], Values]  # (array, dtype)
+    in_float64: bool  # otherwise, in the kernels' type of arithmetic
+
+    def bit_bytes(self, job: Job, threads: int) -> int:
+        return (job.layout.size + 7) // 8
+
+    def kernels(self, job: Job, threads: int) -> "ReferenceKernels":
+        return ReferenceKernels(job, self)
+
+
+class _Standardized(NamedTuple):
+    centred: Values
+    rest: Values  # of the mean, beyond its rounding
+    scale: Values
+    x_hat: Values
+
+
+class ReferenceKernels:
+    has_room_for_statistics = False
+
+    def __init__(self, job: Job, backend: ReferenceBackend) -> None:
+        self.job, self.xp, self.flat, self.cast = job, backend.xp, backend.flat, backend.cast
+        self.real = self.xp.float64 if backend.in_float64 or job.dtype == "float64" else self.xp.float32
+
+    def _parts(self, mask: Values | None, *arrays: Values) -> Iterator[tuple[slice, Values | None, list[Values]]]:
+        """For blocks of equal length: which they are, their mask, and views of the arrays, with five axes."""
+        layout = self.job.layout
+
+        def viewed(array: Values, *row: int) -> Values:
+            return self.flat(array).reshape(layout.total_rows, *row)[part.rows].reshape(*part.shape, *row)
+
+        for part in formulas.even_parts(layout):
+            counted = None if mask is None else viewed(mask, 1, 1, layout.span)
+            yield part.blocks, counted, [viewed(array, layout.groups, layout.members, layout.span) for array in arrays]
+
+    def _planes(self, statistics: Values) -> Values:
+        return statistics.view(self.xp.float64).reshape(-1, self.job.layout.blocks, self.job.layout.groups)
+
+    def _per_statistic(self, plane: Values, blocks: slice) -> Values:
+        return self.cast(plane[blocks][:, None, :, None, None], self.real)
+
+    def _per_channel(self, values: Values | None, otherwise: int) -> Values:
+        if values is None:
+            return otherwise
+        return self.cast(self.flat(values), self.real).reshape(self.job.layout.groups, self.job.layout.members, 1)
+
+    def _standardized(self, x: Values, counted: Values | None, statistics: Values, blocks: slice) -> _Standardized:
+        xp, job, moments = self.xp, self.job, formulas.moments_in(self.xp, self.job, statistics)
+        spread = moments.variance + job.eps if job.from_running else formulas.spread(xp, job, moments)
+        scale, offset = 1 / xp.sqrt(spread), xp.zeros_like(spread)
+        if job.extended and not job.from_running:
+            scale, offset = scale * self._planes(statistics)[GAIN], self._planes(statistics)[OFFSET]
+        planes = (moments.mean, moments.mean - self.cast(moments.mean, self.real), scale, offset)
+        centre, rest, scale, offset = (self._per_statistic(plane, blocks) for plane in planes)
+        centred = only_counted(xp, self.cast(x, self.real) - centre - rest, counted)
+        return _Standardized(centred, rest, scale, x_hat=centred * scale + offset)
+
+    def _activated(self, x_hat: Values, source: Call[Values] | Saved[Values], residual: Values) -> tuple[Values, ...]:
+        """The output, and the activation's derivative."""
+        z = x_hat * self._per_channel(source.weight, 1) + self._per_channel(source.bias, 0)
+        z = z if source.residual is None else z + self.cast(residual, self.real)
+        if self.job.activation is None:
+            return z, 1
+        return ACTIVATIONS[self.job.activation].formula(self.xp, z, self.job.negative_slope)
+
+    @_quietly
+    def forward(
+        self,
+        call: Call[Values],
+        *,
+        y: Values,
+        statistics: Values,
+        bits: Values | None,
+        updates: bool,
+        exchange: Callable[[], None] | None,
+    ) -> None:
+        xp, job, moments = self.xp, self.job, formulas.moments_in(self.xp, self.job, statistics)
+        if job.from_running:
+            moments.counts[...], moments.mean[...], moments.variance[...] = 0, call.running_mean, call.running_var
+        else:
+            self.track(call, statistics=statistics, measures=True, updates=False)
+        if exchange is not None:
+            exchange()
+        if job.extended and not job.from_running:
+            running, planes = Running(call.running_mean, call.running_var, call.renorm), self._planes(statistics)
+            if job.has_running:
+                running = Running(
+                    self.cast(running.mean, xp.float64), self.cast(running.variance, xp.float64), call.renorm
+                )
+            planes[GAIN], planes[OFFSET] = formulas.corrections(xp, job, moments, 0, running)
+        opened = xp.empty_like(self.flat(y), dtype=xp.uint8)
+        added = call.x if call.residual is None else call.residual
+        for blocks, counted, (x, residual, out, gate) in self._parts(call.mask, call.x, added, y, opened):
+            values, derivative = self._activated(
+                self._standardized(x, counted, statistics, blocks).x_hat, call, residual
+            )
+            out[...], gate[...] = only_counted(xp, values, counted), derivative == 1
+        if bits is not None:
+            bits[...] = 0
+            for place in range(8):
+                bits[: len(opened[place::8])] |= opened[place::8] << place
+        self.track(call, statistics=statistics, measures=False, updates=updates)
+
+    def track(self, call: Call[Values], *, statistics: Values, measures: bool, updates: bool) -> None:
+        xp, job, moments = self.xp, self.job, formulas.moments_in(self.xp, self.job, statistics)
+        for blocks, counted, (x,) in self._parts(call.mask, call.x) if measures else ():
+            _, batch, lost = formulas.centre(xp, job, self.cast(x, self.real), counted)
+            for plane, values in zip(
+                moments, batch._replace(mean=self.cast(batch.mean, xp.float64) + lost), strict=True
+            ):
+                plane[blocks] = values[:, 0, :, 0, 0]
+        if updates and call.running_mean is not None and call.running_var is not None:
+            offer = formulas.estimate(xp, moments, unbiased=job.unbiased, averaged=job.averaged)
+            new = formulas.blend(xp, Running(call.running_mean, call.running_var), offer, call.momentum, call.counter)
+            call.running_mean[...], call.running_var[...] = new.mean, new.variance
+            if call.counter is not None:
+                call.counter[...] += offer.usable.any()
+
+    def prepare_backward(self) -> None:
+        """There is nothing to build."""
+
+    @_quietly
+    def backward(
+        self, saved: Saved[Values], dy: Values, *, dx: Values, dweight: Values | None, dbias: Values | None,
+        dresidual: Values | None, exchange: Callable[[Values], None] | None,
+    ) -> None:  # fmt: skip
+        xp, job, moments = self.xp, self.job, formulas.moments_in(self.xp, self.job, saved.statistics)
+        opened = xp.empty_like(self.flat(dy), dtype=xp.uint8)
+        for place in range(8) if saved.bits is not None else ():
+            opened[place::8] = saved.bits[: len(opened[place::8])] >> place & 1  # type: ignore[index]
+        arrays = [dy if array is None else array for array in (saved.x, saved.residual, dresidual)]
+        weight_sums: Values = 0
+        bias_sums: Values = 0
+        for blocks, counted, views in self._parts(saved.mask, *arrays, dy, dx, opened):
+            x, residual, dresidual_part, dz, dx_part, gate = views
+            forward, dz = self._standardized(x, counted, saved.statistics, blocks), self.cast(dz, self.real)
+            if job.keeps_bits:
+                dz = xp.where(gate == 1, dz, dz * job.negative_slope if job.negative_slope else 0)
+            elif job.recomputes_activation:
+                dz = dz * self._activated(forward.x_hat, saved, residual)[1]
+            dz = only_counted(xp, dz, counted)
+            weight_sums = weight_sums + (dz * forward.x_hat).sum(4).sum(1).sum(0)
+            bias_sums = bias_sums + dz.sum(4).sum(1).sum(0)
+            if dresidual is not None:
+                dresidual_part[...] = dz
+            unscaled = dx_hat = dz * self._per_channel(saved.weight, 1)
+            if not job.from_running:
+                plain, products = total(dx_hat), total(dx_hat * forward.centred)
+                if exchange is not None:
+                    # The kernels' products are with x less the rounded mean.
+                    exchange(sums := xp.stack((plain, products + forward.rest * plain), -1).reshape(-1, 2))
+                    plain, products = (sums[:, column].reshape(plain.shape) for column in (0, 1))
+                    products = products - forward.rest * plain
+                batch = Moments(*(self._per_statistic(plane, blocks) for plane in moments))
+                unscaled = formulas.input_gradient(xp, job, forward.centred, batch, dx_hat, plain, products)
+            dx_part[...] = only_counted(xp, unscaled * forward.scale, counted)
+        for target, sums in ((dweight, weight_sums), (dbias, bias_sums)):
+            if target is not None:
+                self.flat(target)[...] = sums.reshape(-1)

@@ -1,0 +1,137 @@
+"""The joint steps on a GPU: their buffers, grids and launches."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from normkit._backends.triton import runtime, tuning
+from normkit._backends.triton.kernels import pointwise, pooling
+from normkit._backends.triton.plan import ceil, float_bits, power_of_two
+from normkit._core.backend import PointwiseInputs
+from normkit._core.call import Job
+from normkit._core.layout import Window
+
+_TILE, _STEP, _FEW, _SOME = (size.value for size in (pointwise.TILE, pointwise.STEP, pointwise.FEW, pointwise.SOME))
+_LONGEST_SUM = 1 << 14  # rows; sums in float32 lose a little at every step
+_POOLING_TILE = 2048
+_KEPT = ("pivot", "moments", "table", "weighted_covariance", "folded")
+
+
+class TritonJointBackend(NamedTuple):
+    device: torch.device
+
+    def pointwise(self, job: Job, inputs: int) -> "TritonPointwise":
+        return TritonPointwise(job, inputs, self.device)
+
+    def pool(self, window: Window, dtype: str) -> "TritonPool":
+        return TritonPool(window, dtype)
+
+
+def _launch(function: Any, programs: int, variant: object, **arguments: Tensor | int | None) -> None:
+    """A kernel's arrays come before its integers."""
+    given = [arguments[name] for name in function.arg_names[:-1]]
+    arrays, integers = [v for v in given if not isinstance(v, int)], [v for v in given if isinstance(v, int)]
+    assert arrays[0] is not None
+    dtypes = tuple([(arrays[0] if array is None else array).dtype for array in arrays])
+    kernel = runtime.kernel_for(function, (variant,), 8, arrays[0].device, dtypes)
+    kernel.launch(programs, arrays, runtime.aligned_addresses(arrays), integers)
+
+
+class TritonPointwise:
+    def __init__(self, job: Job, inputs: int, device: torch.device) -> None:
+        self.job, self.inputs, self.outputs, self.rows = job, inputs, job.layout.channels, job.layout.rows
+        self.programs = tuning.PROGRAMS_A_MULTIPROCESSOR * runtime.multiprocessors(device)
+        self.narrow = min(max(power_of_two(inputs), 16), _TILE)
+        self.plain = pointwise.Variant(
+            inputs=inputs,
+            outputs=self.outputs,
+            narrow=self.narrow,
+            stages=3 if inputs <= _STEP else 2,  # more would not fit the 99 KB of shared memory on smaller cards
+            wide=job.layout.size >= tuning.WIDE_FROM,
+            interpreted=runtime.INTERPRETED,
+        )
+        self.activated = self.plain._replace(activation=job.activation or "", uses_bits=job.keeps_bits)
+        self.bit_bytes = job.layout.size // 8 if job.keeps_bits else 0
+        self.numbers = {"rows": self.rows, "eps": float_bits(job.eps), "slope": float_bits(job.negative_slope)}
+
+    def _sums(self, function: Any, channels: int, variant: object, x: Tensor, **arrays: Any) -> Tensor:
+        """Programs share the rows. Their parts are added in float64, in a fixed order."""
+        tiles = ceil(channels, min(_STEP, max(power_of_two(channels), 16))) * ceil(self.inputs, self.narrow)
+        share = min(ceil(self.rows, max(self.programs // tiles, 1) * _STEP) * _STEP, _LONGEST_SUM)
+        partials = x.new_empty(ceil(self.rows, share), channels, self.inputs + 1, dtype=torch.float64)
+        _launch(function, tiles * len(partials), variant, x=x, partials=partials, share=share, **arrays)
+        return partials.sum(0)
+
+    def forward(
+        self, inputs: PointwiseInputs[Tensor], *, residual: Tensor | None, y: Tensor, bits: Tensor | None
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        x, weight = inputs.x, inputs.weight
+        given: dict[str, Any] = (
+            inputs._asdict() | self.numbers | {"pivot": x.new_empty(self.inputs, dtype=torch.float32)}
+        )
+        _launch(pointwise.find_pivot, ceil(self.inputs, _FEW), self.plain, **given)
+        given["moments"] = moments = self._sums(pointwise.find_moments, self.inputs, self.plain, **given)
+        given["table"] = table = moments.new_empty(pointwise.TABLE_PLANES, self.outputs)
+        given |= {"weighted_covariance": moments.new_empty(weight.shape), "folded": torch.empty_like(weight)}
+        _launch(pointwise.fold, ceil(self.outputs, _FEW), self.plain, **given)
+        programs = ceil(self.rows, _TILE) * ceil(self.outputs, _TILE)
+        variant = self.activated._replace(adds_residual=self.job.has_residual)
+        _launch(pointwise.write_outputs, programs, variant, out=y, residual=residual, bits=bits, **given)
+        return table[:2], [given[name] for name in _KEPT]
+
+    def backward(
+        self, inputs: PointwiseInputs[Tensor], dy: Tensor, *, bits: Tensor | None, kept: Sequence[Tensor],
+        dx: Tensor | None, dz: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+        given: dict[str, Any] = inputs._asdict() | self.numbers | dict(zip(_KEPT, kept, strict=True)) | {"bits": bits}
+        if dz is None and self.job.activation and not self.job.keeps_bits:
+            dz = torch.empty_like(dy)  # or the second pass would compute the convolution a third time
+        variant = self.activated._replace(writes_dz=dz is not None)
+        sums = self._sums(pointwise.find_gradient_sums, self.outputs, variant, dy=dy, dz=dz, **given)
+        dweight, dgamma, dbeta = map(torch.empty_like, (inputs.weight, inputs.gamma, inputs.beta))
+        given |= {"sums": sums, "factors": sums.new_empty(2, self.outputs)}
+        gradients = {"dweight": dweight, "dgamma": dgamma, "dbeta": dbeta}
+        _launch(pointwise.write_parameter_gradients, ceil(self.outputs, _FEW), self.plain, **gradients, **given)
+        if dx is not None:
+            given |= {"mixing": dx.new_empty(2, self.inputs, self.inputs), "constant": torch.empty_like(given["pivot"])}
+            _launch(pointwise.find_mixing, ceil(self.inputs, _SOME) ** 2, self.plain, **given)
+            programs = ceil(self.rows, _TILE) * ceil(self.inputs, self.narrow)
+            variant = self.activated if dz is None else self.plain
+            _launch(pointwise.write_input_gradient, programs, variant, dy=dy if dz is None else dz, dx=dx, **given)
+        return dweight, dgamma, dbeta
+
+
+class TritonPool:
+    choice_dtype = "int8"
+
+    def __init__(self, window: Window, dtype: str) -> None:
+        self.window, tile_channels = window, min(power_of_two(window.channels), 64)
+        self.variant = pooling.Variant(
+            channels=window.channels,
+            size=window.size,
+            stride=window.stride,
+            padding=window.padding,
+            tile_positions=_POOLING_TILE // tile_channels,
+            tile_channels=tile_channels,
+            double=dtype == "float64",
+            wide=window.images * window.channels * window.height * window.width >= tuning.WIDE_FROM,
+        )
+
+    def _run(self, function: Any, tiled: Tensor, **arrays: Tensor) -> None:
+        variant = self.variant
+        positions = ceil(tiled.numel() // variant.channels, variant.tile_positions)
+        _launch(
+            function,
+            positions * ceil(variant.channels, variant.tile_channels),
+            variant,
+            **arrays,
+            **self.window._asdict(),
+        )
+
+    def choose(self, x: Tensor, *, signs: Tensor, winners: Tensor, choices: Tensor) -> None:
+        self._run(pooling.choose, winners, x=x, signs=signs, pooled=winners, choices=choices)
+
+    def spread(self, x: Tensor, *, line: Tensor, dwinners: Tensor, choices: Tensor, dx: Tensor) -> None:
+        self._run(pooling.spread, dx, x=x, line=line, dpooled=dwinners, choices=choices, dx=dx)

@@ -1,0 +1,65 @@
+"""One record for each activation: its formula and its traits. Each maps 0 to 0, and lets NaN through."""
+
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+Values: TypeAlias = Any  # an array of `xp`, which is `numpy` or `torch`; the two share no type
+# (xp, z, negative_slope) -> the value, and the derivative
+Formula: TypeAlias = Callable[[ModuleType, Values, float], tuple[Values, Values]]
+
+
+class Activation(NamedTuple):
+    name: str  # also that of its function in `torch.nn.functional`
+    module: str  # its class in `torch.nn`
+    formula: Formula
+    gated: bool = False  # the derivative is 1 or the negative slope, so backward needs one bit an element
+    has_slope: bool = False  # the others have a negative slope of 0
+    costly: bool = False  # the derivative is worth storing between two passes
+
+
+def _relu(xp: ModuleType, z: Values, slope: float) -> tuple[Values, Values]:
+    return xp.clip(z, 0, None), xp.where(z <= 0, 0, xp.ones_like(z))
+
+
+def _relu6(xp: ModuleType, z: Values, slope: float) -> tuple[Values, Values]:
+    return xp.clip(z, 0, 6), xp.where((z <= 0) | (z >= 6), 0, xp.ones_like(z))
+
+
+def _leaky_relu(xp: ModuleType, z: Values, slope: float) -> tuple[Values, Values]:
+    derivative = xp.where(z <= 0, slope, xp.ones_like(z))
+    return z * derivative, derivative
+
+
+def _silu(xp: ModuleType, z: Values, slope: float) -> tuple[Values, Values]:
+    sigmoid = xp.exp(-xp.logaddexp(xp.zeros_like(z), -z))
+    return z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))
+
+
+def _gelu(xp: ModuleType, z: Values, slope: float) -> tuple[Values, Values]:
+    erfc = getattr(xp, "erfc", None) or xp.vectorize(math.erfc, otypes=[float])
+    below = erfc(-z / math.sqrt(2)) / 2
+    return z * below, below + z * xp.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+
+
+def _hardswish(xp: ModuleType, z: Values, slope: float) -> tuple[Values, Values]:
+    return z * xp.clip(z / 6 + 0.5, 0, 1), xp.where(z <= -3, 0, xp.where(z >= 3, 1, z / 3 + 0.5))
+
+
+ACTIVATIONS = {
+    activation.name: activation
+    for activation in (
+        Activation("relu", "ReLU", _relu, gated=True),
+        Activation("relu6", "ReLU6", _relu6, gated=True),
+        Activation("leaky_relu", "LeakyReLU", _leaky_relu, gated=True, has_slope=True),
+        Activation("silu", "SiLU", _silu, costly=True),
+        Activation("gelu", "GELU", _gelu, costly=True),
+        Activation("hardswish", "Hardswish", _hardswish),
+    )
+}
+DEFAULT_SLOPE = 0.01
+
+
+def is_gated(name: str | None) -> bool:
+    return name is not None and ACTIVATIONS[name].gated

@@ -1,0 +1,116 @@
+"""What a back end offers, and what happens when it cannot.
+
+A back end checks nothing. Each interface's plan is its only caller, and gives it dense arrays that it has
+allocated or has checked against the job.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, Protocol
+
+from normkit._core.call import Array, Call, Job, Saved
+from normkit._core.layout import Window
+
+
+class Kernels(Protocol[Array]):
+    """One job, ready to run."""
+
+    has_room_for_statistics: bool  # so that `forward` may be given none
+
+    def forward(
+        self,
+        call: Call[Array],
+        *,
+        y: Array,
+        statistics: Array | None,
+        bits: Array | None,
+        updates: bool,
+        exchange: Callable[[], None] | None,
+    ) -> None:
+        """The residual may be y. `exchange` replaces the batch's moments in `statistics` by those of all ranks."""
+
+    def track(self, call: Call[Array], *, statistics: Array, measures: bool, updates: bool) -> None:
+        """A forward pass without its output. Unless it `measures`, the statistics are given."""
+
+    def prepare_backward(self) -> None:
+        """Comes before `backward`. May raise `Unavailable`."""
+
+    def backward(
+        self, saved: Saved[Array], dy: Array, *, dx: Array, dweight: Array | None, dbias: Array | None,
+        dresidual: Array | None, exchange: Callable[[Array], None] | None,
+    ) -> None:  # fmt: skip
+        """dy may be dx. `exchange` adds the other ranks' gradient sums, (statistics, 2), to ours in place."""
+
+
+class Backend(Protocol[Array]):
+    def bit_bytes(self, job: Job, threads: int) -> int:
+        """The room for a job's gate bits. It must not depend on the order of axes, and sizes may be symbolic."""
+
+    def kernels(self, job: Job, threads: int) -> Kernels[Array]:
+        """May raise `Unavailable`."""
+
+
+class Limit(NamedTuple):
+    """Where a joint step runs, for one type.
+
+    A type is listed where the step's error against float64 is within twice PyTorch's own.
+    """
+
+    least_bytes: int  # of the tensor that the step does without: where the passes saved outweigh its own cost
+    most_inputs: int = 1 << 30  # the convolution's channels; the work that a step adds grows with them
+
+
+class PointwiseInputs(NamedTuple, Generic[Array]):
+    x: Array  # (rows, inputs)
+    weight: Array  # (outputs, inputs)
+    gamma: Array
+    beta: Array
+
+
+class Pointwise(Protocol[Array]):
+    """A 1×1 convolution and its BatchNorm, from one forward pass to its backward pass."""
+
+    bit_bytes: int
+
+    def forward(
+        self, inputs: PointwiseInputs[Array], *, residual: Array | None, y: Array, bits: Array | None
+    ) -> tuple[Array, Sequence[Array]]:
+        """Gives the output's mean and variance in float64, and what the backward pass must be given as `kept`."""
+
+    def backward(
+        self, inputs: PointwiseInputs[Array], dy: Array, *, bits: Array | None, kept: Sequence[Array],
+        dx: Array | None, dz: Array | None,
+    ) -> tuple[Array, Array, Array]:  # fmt: skip
+        """Fills dx and dz where they are given. Gives the gradients of the weight, gamma and beta."""
+
+
+class Pool(Protocol[Array]):  # type: ignore[misc]
+    """Max pooling of a norm's input. A choice is the winner's place in its window."""
+
+    choice_dtype: str
+
+    def choose(self, x: Array, *, signs: Array, winners: Array, choices: Array) -> None: ...
+
+    def spread(self, x: Array, *, line: Array, dwinners: Array, choices: Array, dx: Array) -> None:
+        """`line` has the centre, slope and intercept of each channel's dx."""
+
+
+class JointBackend(Protocol[Array]):
+    """Both may raise `Unavailable`."""
+
+    def pointwise(self, job: Job, inputs: int) -> Pointwise[Array]: ...
+
+    def pool(self, window: Window, dtype: str) -> Pool[Array]: ...
+
+
+class Unavailable(Exception):
+    """No kernel can serve this job, so the formulas must."""
+
+
+_warned: set[str] = set()
+
+
+def warn_once(subject: str, message: str) -> None:
+    if subject not in _warned:
+        _warned.add(subject)
+        warnings.warn(f"normkit: {message}", RuntimeWarning, stacklevel=2)

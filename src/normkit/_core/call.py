@@ -1,0 +1,173 @@
+"""A call as a layer or function describes it, and the job that a back end makes of it."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from normkit._core.activations import ACTIVATIONS
+from normkit._core.layout import Layout
+from normkit._core.settings import Norm
+
+Array = TypeVar("Array")
+
+
+@dataclass
+class Call(Generic[Array]):
+    """activation(norm(x) * weight + bias + residual), where `mask` is True."""
+
+    norm: Norm
+    x: Array
+    weight: Array | None = None
+    bias: Array | None = None
+    residual: Array | None = None
+    mask: Array | None = None
+    running_mean: Array | None = None
+    running_var: Array | None = None
+    counter: Array | None = None
+    # What may change from step to step without a new plan.
+    updates: bool = False  # the running statistics and the counter
+    momentum: float | None = 0.0  # None: the plain average of all batches, which needs the counter
+    renorm: tuple[float, float] | None = None  # r_max and d_max
+    group: Any = None  # of `torch.distributed`: the ranks that share the batch, or with ghost batches the update
+
+    def replace(self, **changes: Any) -> "Call[Array]":
+        return Call(**vars(self) | changes)
+
+    def absent(self) -> tuple[bool, ...]:
+        """For a plan's key."""
+        return (
+            self.weight is None, self.bias is None, self.residual is None, self.mask is None, self.running_mean is None,
+            self.running_var is None, self.counter is None, self.renorm is None, self.group is None,
+        )  # fmt: skip
+
+
+ARRAYS = ("x", "weight", "bias", "residual", "mask", "running_mean", "running_var", "counter")
+
+
+class Job(NamedTuple):
+    """All that a back end needs to plan a call. Types are names, such as "bfloat16"."""
+
+    layout: Layout
+    eps: float
+    negative_slope: float
+    dtype: str
+    parameter_dtype: str
+    running_dtype: str
+    activation: str | None
+    centred: bool
+    from_running: bool
+    has_weight: bool
+    has_bias: bool
+    has_residual: bool
+    has_running: bool
+    has_counter: bool
+    masked: bool
+    unbiased: bool
+    averaged: bool  # running statistics take the average over blocks, not their pooled moments
+    renorm: bool
+    single_uses_running: bool
+    sync: bool
+    extended: bool  # the statistics have all five planes
+    # What the backward pass is given, and what it writes.
+    keeps_input: bool
+    keeps_bits: bool  # the activation's gate, which spares saving the residual or x
+    recomputes_activation: bool
+    writes_dresidual: bool  # otherwise the residual's gradient is dy itself, or dx
+
+    @property
+    def by_rows(self) -> bool:
+        """Whether each statistic is one contiguous row, along which gamma runs."""
+        layout = self.layout
+        one_row = layout.rows == layout.groups == layout.span == 1 and not layout.extra_rows
+        return one_row and not (self.extended or self.from_running) and (layout.members > 1 or not self.centred)
+
+    @property
+    def unsized(self) -> "Job":
+        """Without the layout and the numbers, which compiled code takes as arguments."""
+        return tuple.__new__(Job, (None, 0.0, 0.0, *self[3:]))
+
+    @property
+    def keeps_residual(self) -> bool:
+        return self.has_residual and self.recomputes_activation
+
+    @property
+    def statistics_bytes(self) -> int:
+        return (5 if self.extended else 2) * self.layout.statistics * 8
+
+
+def job_for(
+    call: Call[Array], layout: Layout, *, dtype: str = "", parameter_dtype: str = "", running_dtype: str = ""
+) -> Job:
+    """The formulas need no types."""
+    norm, added, masked = call.norm, call.residual is not None, call.mask is not None
+    activation = None if norm.activation is None else ACTIVATIONS[norm.activation]
+    tracks, renorm = call.running_mean is not None, call.renorm is not None
+    sync = call.group is not None and not norm.ghost_size
+    may_be_single = masked or sync or layout.rows * layout.span == 1
+    single_uses_running = norm.kind == "batch" and tracks and not norm.from_running and may_be_single
+    keeps_bits = activation is not None and activation.gated and (added or norm.shifts_only)
+    return Job(
+        layout=layout,
+        dtype=dtype,
+        parameter_dtype=parameter_dtype,
+        running_dtype=running_dtype,
+        eps=float(norm.eps),
+        activation=norm.activation,
+        negative_slope=float(norm.negative_slope) if activation is not None and activation.has_slope else 0.0,
+        centred=norm.kind != "rms",
+        from_running=norm.from_running,
+        has_weight=call.weight is not None,
+        has_bias=call.bias is not None,
+        has_residual=added,
+        has_running=tracks,
+        has_counter=call.counter is not None,
+        masked=masked,
+        unbiased=norm.unbiased,
+        averaged=norm.kind == "instance",
+        renorm=renorm,
+        single_uses_running=single_uses_running,
+        sync=sync,
+        extended=masked or sync or renorm or single_uses_running,
+        keeps_input=not norm.shifts_only,
+        keeps_bits=keeps_bits,
+        recomputes_activation=activation is not None and not keeps_bits,
+        writes_dresidual=added and (activation is not None or masked) and not norm.shifts_only,
+    )
+
+
+class Saved(NamedTuple, Generic[Array]):
+    """What a forward pass leaves for its backward pass."""
+
+    x: Array | None
+    weight: Array | None
+    bias: Array | None
+    residual: Array | None
+    mask: Array | None
+    statistics: Array  # float64 planes as bytes, which hooks that compress saved tensors leave whole
+    bits: Array | None  # in an order that only the kernels that wrote them know
+
+
+def saved_by(job: Job, call: Call[Array], statistics: Array, bits: Array | None) -> tuple[Array | None, ...]:
+    """The fields of `Saved`."""
+    bias, residual = (call.bias, call.residual) if job.recomputes_activation else (None, None)
+    return call.x if job.keeps_input else None, call.weight, bias, residual, call.mask, statistics, bits
+
+
+@functools.cache
+def getter(*names: str) -> Callable[[object], tuple[Any, ...]]:
+    """Gives these fields of a record. On small inputs, a loop over them in Python costs more than the kernel."""
+    return operator.attrgetter(*names) if len(names) > 1 else lambda record: (getattr(record, names[0]),)
+
+
+def present(record: object, names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(itertools.compress(names, map(operator.is_not, getter(*names)(record), itertools.repeat(None))))
+
+
+class Gradients(NamedTuple, Generic[Array]):
+    x: Array
+    weight: Array | None
+    bias: Array | None
+    residual: Array | None

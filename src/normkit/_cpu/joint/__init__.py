@@ -1,1 +1,0 @@
-"""Kernels for the steps that join BatchNorm with a neighbouring layer."""

@@ -1,0 +1,76 @@
+"""`freeze` and `unfreeze`."""
+
+from typing import Any, TypeVar
+
+from torch import nn
+
+from normkit.torch._compat import private
+from normkit.torch._run.checks import check_module
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class Frozen:
+    """Stands in for one layer's `train` method, and remembers what to restore. Pickled models name it."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer = layer
+        self.mode = layer.training  # the one last asked for
+        self.trainable: list[str] = []
+
+    def __call__(self, mode: bool = True) -> nn.Module:
+        type(self.layer).train(self.layer, mode)
+        self.layer.training, self.mode = False, mode
+        return self.layer
+
+
+def is_frozen(module: nn.Module) -> bool:
+    return isinstance(module.__dict__.get("train"), Frozen)
+
+
+def forget(module: nn.Module) -> None:
+    if is_frozen(module):
+        del module.__dict__["train"]
+
+
+def _restore_parameters(layer: Any) -> None:
+    for name in layer.train.trainable:
+        layer.get_parameter(name).requires_grad_(True)
+    layer.train.trainable = []
+
+
+def freeze(module: Model, affine: bool = True) -> Model:
+    """Fix the statistics of every BatchNorm in `module`, also after `train()`.
+
+    Gamma and beta are fixed too, unless `affine=False`.
+    """
+    check_module(module)
+    layers: dict[str, Any] = {n: m for n, m in module.named_modules() if isinstance(m, private.BatchNormBase)}
+    for name, layer in layers.items():
+        if layer.running_mean is None or nn.parameter.is_lazy(layer.running_mean):
+            cause = "keeps no running statistics" if layer.running_mean is None else "has not seen a batch yet"
+            raise ValueError(f"cannot freeze layer {name!r}, which {cause}; freeze the other submodules one by one")
+    for layer in layers.values():
+        if not is_frozen(layer):
+            layer.__dict__["train"] = Frozen(layer)
+        layer.training = False
+        _restore_parameters(layer)
+        for name, parameter in layer.named_parameters() if affine else ():
+            # An activation inside the layer may have parameters of its own.
+            if parameter.requires_grad and (name in ("weight", "bias") or name.startswith("parametrizations.")):
+                layer.train.trainable.append(name)
+                parameter.requires_grad_(False)
+                parameter.grad = None  # or an optimizer would go on applying it
+    return module
+
+
+def unfreeze(module: Model) -> Model:
+    """Undo `freeze`. What was trainable is again, and each layer takes the mode last asked of it."""
+    check_module(module)
+    layer: Any
+    for layer in module.modules():
+        if is_frozen(layer):
+            _restore_parameters(layer)
+            layer.training = layer.train.mode
+            forget(layer)
+    return module

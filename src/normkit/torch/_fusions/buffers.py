@@ -1,0 +1,61 @@
+"""The tensors that joint steps hand to their kernels. Whatever a step has not made passes through a `Spec`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normkit._backends import triton
+from normkit._backends.cpu import joint as cpu_joint
+from normkit._core.backend import JointBackend
+from normkit._core.layout import dense_strides
+from normkit.torch._compat import private
+from normkit.torch._run.autograd import Step, Tensors
+from normkit.torch._run.backends import CPU, allocator, backend_for, on_triton
+from normkit.torch._run.spec import Spec, contiguous, spec_of
+
+
+def joint_backend(device: torch.device, threads: int) -> JointBackend[Tensor]:
+    return triton.joint_backend(device) if on_triton(device) else cpu_joint.CpuJointBackend(CPU.team, threads)
+
+
+def image_like(x: Tensor, channels: int = 0, size: tuple[int, ...] = (), dtype: torch.dtype | None = None) -> Spec:
+    """A channels-last tensor that differs from x as given."""
+    shape = (len(x), channels or x.shape[1], *(size or x.shape[2:]))
+    return Spec(shape, dense_strides(shape, (0, 2, 3, 1)), dtype or x.dtype, x.device)
+
+
+def empty(spec: Spec) -> Tensor:
+    nbytes = torch.Size(spec.shape).numel() * spec.dtype.itemsize
+    return allocator(backend_for(spec.device), spec.device, nbytes)(spec.shape, spec.strides, spec.dtype)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    return contiguous(tuple(tensor.shape), tensor.dtype, tensor.device).restored(tensor)
+
+
+def rows_of(x: Tensor) -> Tensor:
+    """Of a channels-last tensor."""
+    return x.permute(0, 2, 3, 1).view(-1, x.shape[1])
+
+
+def kernels_can_read(dy: Tensor) -> bool:
+    """False where the backward pass is itself differentiated, batched or compiled."""
+    return not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and private.have_storage(dy)
+
+
+class JointStep(Step):
+    def save(self, ctx: Any, tensors: Tensors, exact: Sequence[Tensor] = ()) -> None:
+        """The `exact` ones go as bytes, which hooks that compress saved tensors leave whole."""
+        saved = [*tensors, *(tensor.reshape(-1).view(torch.uint8) for tensor in exact)]
+        self.specs, self.exact = [None if t is None else spec_of(t) for t in saved], list(map(spec_of, exact))
+        ctx.step = self
+        ctx.save_for_backward(*saved)
+
+    def restore(self, saved: Tensors) -> tuple[list[Any], list[Tensor]]:
+        """Both lists, as they were saved."""
+        tensors: list[Any] = [spec and spec.restored(tensor) for spec, tensor in zip(self.specs, saved, strict=True)]  # type: ignore[arg-type]
+        count = len(tensors) - len(self.exact)
+        exact = zip(tensors[count:], self.exact, strict=True)
+        return tensors[:count], [tensor.view(spec.dtype).view(spec.shape) for tensor, spec in exact]

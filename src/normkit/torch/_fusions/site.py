@@ -1,0 +1,125 @@
+"""What surrounds a norm, and the tests on it that the joint steps share."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from normkit._backends.cpu import tuning as cpu_tuning
+from normkit._backends.triton import tuning as triton_tuning
+from normkit._core.activations import DEFAULT_SLOPE
+from normkit._core.backend import Limit
+from normkit._core.layout import dense_strides
+from normkit.torch._layers import BatchNorm
+from normkit.torch._run.backends import backend_for, on_triton
+from normkit.torch._run.checkpointing import kernel_threads
+from normkit.torch._run.checks import DTYPE_NAMES, autocasting, real_dtype
+
+
+class Activation(NamedTuple):
+    name: str | None = None
+    negative_slope: float = DEFAULT_SLOPE
+
+
+class Site(NamedTuple):
+    """As much as has been seen: a step is asked before all that follows the norm is known, and again after."""
+
+    layer: Any = None  # normkit's BatchNorm, a frozen class, or any other norm
+    training: bool = True
+    convolution: nn.Conv2d | None = None
+    activation: Activation = Activation()
+    added: bool = False
+    pool: nn.MaxPool2d | None = None
+
+
+class Fusion(Protocol):
+    NAME: str
+
+    def matches(self, site: Site) -> bool:
+        """From the modules alone."""
+
+    def pays(self, site: Site, x: Tensor) -> bool:
+        """For a site that matches: whether the step can take this input, and gains on it."""
+
+
+def _limits(step: str, device: torch.device) -> dict[str, Limit]:
+    tuning = triton_tuning if on_triton(device) else cpu_tuning
+    return {} if backend_for(device) is None else tuning.JOINT_LIMITS[step]
+
+
+def describe(step: Fusion, site: Site) -> str:
+    """The types and sizes for which a step runs on the layer's device. Empty if there are none."""
+    by_size: dict[int, list[str]] = {}
+    for dtype, limit in _limits(step.NAME, (site.convolution or site.layer).weight.device).items():
+        if site.convolution is None or site.convolution.in_channels <= limit.most_inputs:
+            by_size.setdefault(limit.least_bytes, []).append(dtype)
+    sizes = [f"{', '.join(names)} from {size / 2**20:g} MB" for size, names in by_size.items()]
+    return f"{step.NAME} ({'; '.join(sizes)})" if sizes else ""
+
+
+def may_join(x: object, convolution: nn.Conv2d | None = None) -> bool:
+    """The quick test that comes before all others."""
+    if type(x) is not Tensor:
+        return False
+    elements = x.numel()
+    if convolution is not None and convolution.out_channels > convolution.in_channels:
+        elements = elements * convolution.out_channels // convolution.in_channels
+    if elements < (cpu_tuning if x.is_cpu else triton_tuning).FEWEST_JOINED or x.is_nested or x.layout != torch.strided:
+        return False
+    return x.dim() == 4 and torch.is_grad_enabled() and not x.is_neg() and kernel_threads() > 0
+
+
+def within_limits(step: str, x: Tensor, dtype: torch.dtype | None, elements: int, inputs: int = 0) -> bool:
+    """`elements` are those of the tensor that the step does without."""
+    if dtype is None or (limit := _limits(step, x.device).get(DTYPE_NAMES.get(dtype, ""))) is None:
+        return False
+    return elements * dtype.itemsize >= limit.least_bytes and inputs <= limit.most_inputs
+
+
+def _is_ordinary(tensor: Tensor | None, x: Tensor) -> bool:
+    ordinary = tensor is not None and type(tensor) in (Tensor, nn.Parameter)
+    return ordinary and tensor is not None and tensor.device == x.device and tensor.dtype in DTYPE_NAMES
+
+
+def convolution_dtype(convolution: nn.Conv2d, x: Tensor) -> torch.dtype | None:
+    """The type that the convolution computes in. None if the call is unusual, or wrong."""
+    weight = convolution.weight
+    expected = (convolution.out_channels, x.shape[1] / convolution.groups, *convolution.kernel_size)
+    if not (_is_ordinary(weight, x) and x.dtype in DTYPE_NAMES and weight.shape == expected):
+        return None
+    if autocasting(x) and torch.float64 not in (x.dtype, weight.dtype):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype if x.dtype == weight.dtype else None
+
+
+def has_usual_state(layer: Any, x: Tensor, channels: int, dtype: torch.dtype) -> bool:
+    """Anything else goes to the layer itself, which handles it or says what is wrong."""
+    parameters, running = (layer.weight, layer.bias), (layer.running_mean, layer.running_var)
+    if not all(_is_ordinary(t, x) and t.shape == (channels,) and t.is_contiguous() for t in parameters + running):
+        return False
+    real = real_dtype(dtype)
+    return all(t.dtype in (dtype, real) for t in parameters) and all(t.dtype == real for t in running)
+
+
+def is_plain_layer(layer: object) -> bool:
+    if not (isinstance(layer, BatchNorm) and isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm)):
+        return False
+    # A layer that was ever masked keeps the attribute, and a checkpoint may yet repeat that call.
+    unmasked = "_mask_for" not in layer.__dict__ and "_normalize" not in layer.__dict__
+    return unmasked and layer.affine and layer.track_running_stats
+
+
+def trains_plainly(site: Site) -> bool:
+    layer = site.layer
+    if not (site.training and is_plain_layer(layer)):
+        return False
+    return layer.eps > 0 and not (layer.ghost_size or layer.renorm or layer._group() is not None)
+
+
+def is_pointwise(convolution: nn.Conv2d) -> bool:
+    unit = convolution.kernel_size == convolution.stride == (1, 1) and convolution.padding in ((0, 0), "valid", "same")
+    return unit and convolution.groups == 1 and convolution.bias is None
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return x.stride() == dense_strides(x.shape, (0, 2, 3, 1)) and not x.is_contiguous()

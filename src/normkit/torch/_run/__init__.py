@@ -1,0 +1,1 @@
+"""From a described call to its result. Start at `dispatch.py`."""

@@ -1,0 +1,170 @@
+"""Kernels as autograd functions. Derivatives beyond the first come from the formulas."""
+
+import _thread
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from normkit._core import formulas, layout
+from normkit._core.call import Call, Gradients, Saved, saved_by
+from normkit._core.layout import GAIN, OFFSET
+from normkit.torch._compat import private
+from normkit.torch._run import plain
+from normkit.torch._run.plan import Plan
+
+Tensors: TypeAlias = Sequence[Tensor | None]
+
+_is_compiling, _grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
+_other_threads = _thread._count
+_steps: "weakref.WeakValueDictionary[int, Step]" = weakref.WeakValueDictionary()
+
+
+class Step:
+    """The backward pass of a `KernelFunction`."""
+
+    def __init__(self) -> None:
+        self.handle = id(self)  # how compiled autograd's graph names this step
+        _steps[self.handle] = self
+
+    def gradients(self, dy: Tensor, saved: Tensors, needed: Sequence[bool]) -> Tensors:
+        """One for each input of the function but its last, which is not a tensor."""
+        raise NotImplementedError
+
+    def shaped_like(self, dy: Tensor, saved: Tensors) -> Tensors:
+        """Tensors with the shapes and types of those gradients."""
+        raise NotImplementedError
+
+
+@torch.library.custom_op("normkit::step_gradients", mutates_args=())
+def _step_gradients(
+    handle: int, dy: Tensor, saved: list[Tensor | None], needed: list[bool], like: list[Tensor]
+) -> list[Tensor]:
+    with torch.no_grad():
+        gradients = _steps[handle].gradients(dy, saved, needed)
+    wanted = [gradient for gradient, need in zip(gradients, needed, strict=False) if need and gradient is not None]
+    return [torch.empty_like(tensor).copy_(gradient) for tensor, gradient in zip(like, wanted, strict=True)]
+
+
+_step_gradients.register_fake(lambda handle, dy, saved, needed, like: list(map(torch.empty_like, like)))
+
+
+class KernelFunction(torch.autograd.Function):
+    """Its forward pass leaves a `Step` in `ctx.step`."""
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        step, saved, needed = ctx.step, ctx.saved_tensors, ctx.needs_input_grad
+        if not _is_compiling():
+            return *step.gradients(dy, saved, needed), None
+        like = [tensor for tensor, need in zip(step.shaped_like(dy, saved), needed, strict=False) if need]
+        gradients = iter(_step_gradients(step.handle, dy, list(saved), list(needed), like))
+        return tuple([next(gradients) if need else None for need in needed])
+
+
+def pin(*inputs: Tensor | None) -> list[Tensor]:
+    """To hold while a Python autograd function is applied beside other threads.
+
+    `apply` takes a leaf's mutex while it holds the GIL, and another thread that makes the leaf's gradient
+    accumulator takes the two in the opposite order. A view makes the accumulator safely, and keeps it alive.
+    """
+    return [
+        tensor.view_as(tensor) for tensor in inputs if tensor is not None and tensor.requires_grad and tensor.is_leaf
+    ]
+
+
+def differentiate(function: Callable[..., Tensor], inputs: Tensors, needed: Sequence[bool], dy: Tensor) -> Tensors:
+    """A backward pass by autograd, which can itself be differentiated."""
+    with torch.enable_grad():
+        # Aliases, so that one tensor given twice still gets two separate gradients.
+        inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        y = function(*inputs)
+    wanted = [tensor for tensor, need in zip(inputs, needed, strict=False) if need and tensor is not None]
+    gradients = iter(torch.autograd.grad(y, wanted, dy, create_graph=_grad_enabled()))
+    return [next(gradients) if need else None for need in needed[: len(inputs)]]
+
+
+class NormStep(Step):
+    def __init__(self, plan: Plan, group: ProcessGroup | None) -> None:
+        super().__init__()
+        self.plan, self.group = plan, group
+
+    def shaped_like(self, dy: Tensor, saved: Tensors) -> Tensors:
+        parameter = dy.new_empty(self.plan.parameter.shape, dtype=self.plan.parameter.dtype)
+        return dy, parameter, parameter, dy
+
+    def gradients(self, dy: Tensor, saved: Tensors, needed: Sequence[bool]) -> Tensors:
+        named: Saved[Tensor] = tuple.__new__(Saved, saved)
+        _, wants_weight, wants_bias, _, _ = needed
+        found = None if _grad_enabled() else self.plan.backward(dy, named, wants_weight, wants_bias, self.group)
+        return found or self._by_formulas(dy, self.plan.restored(named), needed)
+
+    def _by_formulas(self, dy: Tensor, saved: Saved[Tensor], needed: Sequence[bool]) -> Tensors:
+        plan, job, norm = self.plan, self.plan.job, self.plan.norm
+
+        def given(tensor: Tensor | None, present: bool, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
+            """What was not saved affects no gradient."""
+            if tensor is not None or not present:
+                return tensor
+            return torch.zeros(shape, dtype=dtype, device=plan.x.device, requires_grad=True)
+
+        x = given(saved.x, True, plan.x.shape, plan.x.dtype)
+        bias = given(saved.bias, job.has_bias, plan.parameter.shape, plan.parameter.dtype)
+        residual = given(saved.residual, job.has_residual, plan.x.shape, plan.x.dtype)
+        if job.keeps_bits:
+            # Only the kernels know where each bit lies. For dy = 1 they give the activation's slope.
+            with torch.no_grad():
+                ones: Gradients[Any] = Gradients._make(
+                    plan.backward(
+                        torch.ones(plan.x.shape, dtype=plan.x.dtype, device=plan.x.device), saved, False, False, None
+                    )
+                )
+            dy, norm = dy * (ones.x if ones.residual is None else ones.residual), norm._replace(activation=None)
+        # The running statistics have moved on. These give the same result as the forward pass's did.
+        moments = formulas.moments_in(torch, job, saved.statistics)
+        mean, variance = moments.mean, moments.variance
+        if job.renorm or job.single_uses_running:
+            planes = saved.statistics.view(torch.float64).view(-1, *mean.shape)
+            std = (variance + job.eps).sqrt() / planes[GAIN]
+            mean, variance = mean - planes[OFFSET] * std, std * std - job.eps
+        mask = None if saved.mask is None else saved.mask.permute(layout.inverse(plan.order))
+        renorm = (math.inf, math.inf) if job.renorm else None
+
+        def formula(x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+            call = Call(norm, x, weight, bias, residual, mask, mean, variance, renorm=renorm, group=self.group)
+            z, _ = plain.affine(job, plan.order, call, known=moments)
+            return plain.finish(norm, z, residual, mask).to(x.dtype)
+
+        return differentiate(formula, (x, saved.weight, bias, residual), needed, dy)
+
+
+class Normalize(KernelFunction):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, rest: tuple[NormStep, Call[Tensor]]
+    ) -> Tensor:
+        """The tensors are the call's own, given again for autograd to see."""
+        ctx.step, call = rest
+        plan = ctx.step.plan
+        # Only a CPU gains from writing what it has just read.
+        in_place = call.norm.shifts_only and x.is_cpu
+        y, statistics, bits = plan.forward(call, True, in_place)
+        if in_place:
+            ctx.mark_dirty(x)
+        ctx.save_for_backward(*saved_by(plan.job, call, statistics, bits))
+        return y
+
+
+private.call_backward_directly(Normalize)
+
+
+def run_differentiably(plan: Plan, call: Call[Tensor]) -> Tensor:
+    step = plan.step if call.group is None else NormStep(plan, call.group)
+    if step is None:
+        step = plan.step = NormStep(plan, None)
+    _pinned = _other_threads() and pin(call.x, call.weight, call.bias, call.residual)
+    return Normalize.apply(call.x, call.weight, call.bias, call.residual, (step, call))

@@ -1,0 +1,75 @@
+"""The only way to a plan. A call like an earlier one is neither checked nor planned again."""
+
+import operator
+
+import torch
+from torch import Tensor
+
+from normkit._core import cache
+from normkit._core.backend import Unavailable
+from normkit._core.call import ARRAYS, Call, getter, present
+from normkit.torch._compat import private
+from normkit.torch._run.backends import REFERENCE, backend_for
+from normkit.torch._run.checks import check_call, widened_by_autocast
+from normkit.torch._run.plan import Plan
+from normkit.torch._run.spec import check_memory, reaches
+
+_MOST_PLANS_A_KEY = 16
+_grad_enabled, _requires_grad = torch.is_grad_enabled, operator.attrgetter("requires_grad")
+
+
+def _state_is_writable(call: Call[Tensor]) -> bool:
+    """Kernels update it where it lies, so no copy can stand in."""
+    mean, variance, counter = call.running_mean, call.running_var, call.counter
+    if counter is not None and (
+        counter.dtype != torch.int64 or counter.numel() != 1 or counter.device != call.x.device
+    ):
+        return False
+    if mean is None or variance is None:
+        return True
+    dense = mean.is_contiguous() and variance.is_contiguous() and not (mean.is_neg() or variance.is_neg())
+    return dense and mean.dtype == variance.dtype
+
+
+def _plan(call: Call[Tensor], threads: int, differentiable: bool, insists: bool) -> Plan | None:
+    x, residual = call.x, call.residual
+    if widened_by_autocast(call.norm, x) or (residual is not None and residual.dtype != x.dtype):
+        return None
+    if not _state_is_writable(call):
+        return None
+    backend = backend_for(x.device) if threads and x.numel() else None
+    try:
+        if backend is not None:
+            return Plan(call, backend, threads, differentiable)
+    except Unavailable:
+        pass
+    return Plan(call, REFERENCE, threads, differentiable) if insists or call.group is not None else None
+
+
+def prepare(call: Call[Tensor], threads: int, insists: bool = False) -> Plan | None:
+    """The call's plan, or None where plain operations must serve. The call is left as its kernels can read it.
+
+    With no threads there are no kernels. A caller that `insists` gets the formulas in their place, and a plan
+    with a backward pass whatever the mode.
+    """
+    x = call.x
+    try:
+        key = (call.norm, x.numel(), threads, insists, _grad_enabled(), call.absent())
+        arrays, known = cache.plans.get(key) or (getter(*present(call, ARRAYS)), ())
+    except (AttributeError, TypeError):
+        return None  # not a tensor, or not valid settings: the checks will say which
+    tensors = arrays(call.replace(residual=x.detach()) if call.residual is x else call)
+    for matches, needed, plan in known:  # noqa: B007
+        if matches(*tensors):
+            break
+    else:
+        if not private.have_storage(*tensors) or x.is_nested or x.is_meta:
+            return None
+        check_call(call)
+        differentiable = insists or (_grad_enabled() and any(map(_requires_grad, tensors)))
+        plan, needed = _plan(call, threads, differentiable, insists), reaches(tensors)
+        cache.remember(key, (arrays, ((private.matcher(*tensors), needed, plan), *known[: _MOST_PLANS_A_KEY - 1])))
+    check_memory(tensors, needed)
+    if plan is not None and plan.arranges:
+        plan.arrange(call)
+    return plan

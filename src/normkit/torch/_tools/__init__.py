@@ -1,0 +1,1 @@
+"""The tools for whole models."""

@@ -1,0 +1,74 @@
+"""Lets a tool stand in for the arithmetic of BatchNorm layers, plain or converted, without changing their state."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from normkit._core.call import Call
+from normkit._core.settings import Norm
+from normkit.torch._layers import BatchNorm
+
+# (layer, its call in eval mode) -> output
+StandIn = Callable[[Any, Call[Tensor]], Tensor]
+
+
+def _batch_norm_arguments(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Call[Tensor]:
+    norm = Norm("batch", eps, from_running=True)
+    return Call(norm, input, weight, bias, running_mean=running_mean, running_var=running_var)
+
+
+class _PlainLayers(TorchFunctionMode):
+    """Catches the function, not the module, so a subclass's own steps before and after it still run."""
+
+    def __init__(self, layers: list[Any], stand_in: StandIn) -> None:
+        self.layers = {id(layer.running_mean): layer for layer in layers}
+        self.stand_in = stand_in
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is F.batch_norm:
+            call = _batch_norm_arguments(*arguments, **keywords or {})
+            if id(call.running_mean) in self.layers:
+                return self.stand_in(self.layers[id(call.running_mean)], call)
+        return function(*arguments, **keywords or {})
+
+
+@contextlib.contextmanager
+def intercepted(layers: Collection[Any], stand_in: StandIn) -> Iterator[None]:
+    """For layers in eval mode."""
+    ours = [layer for layer in layers if isinstance(layer, BatchNorm)]
+    plain = [layer for layer in layers if not isinstance(layer, BatchNorm)]
+    try:
+        for layer in ours:
+            layer._normalize = functools.partial(stand_in, layer)
+        with _PlainLayers(plain, stand_in) if plain else contextlib.nullcontext():
+            yield
+    finally:
+        for layer in ours:
+            layer.__dict__.pop("_normalize", None)
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, then each module's own mode again. Overrides of `train` are not run."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

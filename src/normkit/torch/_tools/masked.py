@@ -1,0 +1,36 @@
+"""`masked`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+from torch import Tensor, nn
+
+from normkit.torch._compat import private
+from normkit.torch._layers import BatchNorm, GroupNorm, InstanceNorm
+from normkit.torch._run.checks import check_module
+
+
+@contextlib.contextmanager
+def masked(model: nn.Module, mask_for: Callable[[str, Tensor], Tensor | None]) -> Iterator[None]:
+    """Give masks to the Batch, Instance and Group norms of a converted model whose code passes none.
+
+    `mask_for(layer_name, x)` returns the mask for that layer's input, or None.
+    """
+    check_module(model)
+    if not callable(mask_for):
+        raise TypeError(f"mask_for must be a function (layer_name, x) -> mask, got {type(mask_for).__name__}")
+    layers = {}
+    for name, module in model.named_modules():
+        if isinstance(module, BatchNorm | InstanceNorm | GroupNorm):
+            layers[name] = module
+        elif isinstance(module, private.BatchNormBase | private.InstanceNormBase) or type(module) is nn.GroupNorm:
+            raise ValueError(f"layer {name!r} cannot take a mask; call convert(model) first, and see explain(model)")
+    before = {name: layer.__dict__.get("_mask_for") for name, layer in layers.items()}
+    try:
+        for name, layer in layers.items():
+            layer._mask_for = functools.partial(mask_for, name)
+        yield
+    finally:
+        for name, layer in layers.items():
+            layer._mask_for = before[name]
