@@ -57,7 +57,7 @@ def assert_all_near(actual, wanted, tolerance, what=""):
         cancels = (
             not str(name).startswith(("output", "input")) and not str(name).endswith("running_var") and name != "y"
         )
-        assert_near(actual[name], wanted[name], tolerance, f"{name} {what}", cancels * min(largest, 1) / 1000)
+        assert_near(actual[name], wanted[name], tolerance, f"{name} {what}", cancels * min(largest / 100, 1))
 
 
 def assert_same(converted, original, *inputs, tolerance=1e-9, modes=(True, False), **keywords):

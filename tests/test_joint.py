@@ -326,10 +326,15 @@ def test_compiled_models_take_the_plain_path(taken):
     assert not taken
 
 
+class Adds(Tail):
+    def forward(self, x, residual):
+        return self.act(self.bn(self.conv(x)) + residual)
+
+
 @pytest.mark.parametrize(
     ("build", "shapes"),
     [
-        *((functools.partial(Tail, activation=kind), [(2, 8, 4, 4), (2, 40, 4, 4)]) for kind in (nn.ReLU, nn.SiLU)),
+        *((functools.partial(Adds, activation=kind), [(2, 8, 4, 4), (2, 40, 4, 4)]) for kind in (nn.ReLU, nn.SiLU)),
         (lambda: nk.freeze(Tail(activation=nn.SiLU)), [(2, 8, 4, 4)]),
         (lambda: stem(8, nn.SiLU), [(2, 8, 4, 4)]),
         (lambda: stem(8, window=(2, 1)), [(2, 8, 4, 4)]),
@@ -341,6 +346,7 @@ def test_compiled_models_take_the_plain_path(taken):
 def test_explain_lists_the_steps_that_run(build, shapes, training, taken):
     model = networks(build)[0].train(training)
     outcome(model, [last(images(*shape)) for shape in shapes])
+    taken["branch sum"] *= training  # it starts in either mode, but only a norm in training takes the alias
     listed = [step for row in nk.explain(model) for step in joint.STEPS if step in row.joint]
     assert {step: listed.count(step) for step in listed} == {step: count for step, count in taken.items() if count}
 

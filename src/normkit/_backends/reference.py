@@ -24,7 +24,7 @@ class ReferenceBackend(NamedTuple):
     def bit_bytes(self, job: Job, threads: int) -> int:
         return (job.layout.size + 7) // 8
 
-    def kernels(self, job: Job, threads: int) -> "ReferenceKernels":
+    def kernels(self, job: Job, threads: int, backward: bool) -> "ReferenceKernels":
         return ReferenceKernels(job, self)
 
 
@@ -135,9 +135,6 @@ class ReferenceKernels:
             call.running_mean[...], call.running_var[...] = new.mean, new.variance
             if call.counter is not None:
                 call.counter[...] += offer.usable.any()
-
-    def prepare_backward(self) -> None:
-        """There is nothing to build."""
 
     @_quietly
     def backward(

@@ -32,9 +32,6 @@ class Kernels(Protocol[Array]):
     def track(self, call: Call[Array], *, statistics: Array, measures: bool, updates: bool) -> None:
         """A forward pass without its output. Unless it `measures`, the statistics are given."""
 
-    def prepare_backward(self) -> None:
-        """Comes before `backward`. May raise `Unavailable`."""
-
     def backward(
         self, saved: Saved[Array], dy: Array, *, dx: Array, dweight: Array | None, dbias: Array | None,
         dresidual: Array | None, exchange: Callable[[Array], None] | None,
@@ -46,8 +43,8 @@ class Backend(Protocol[Array]):
     def bit_bytes(self, job: Job, threads: int) -> int:
         """The room for a job's gate bits. It must not depend on the order of axes, and sizes may be symbolic."""
 
-    def kernels(self, job: Job, threads: int) -> Kernels[Array]:
-        """May raise `Unavailable`."""
+    def kernels(self, job: Job, threads: int, backward: bool) -> Kernels[Array]:
+        """With a backward pass, or without. May raise `Unavailable`."""
 
 
 class Limit(NamedTuple):

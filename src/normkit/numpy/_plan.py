@@ -38,23 +38,21 @@ class Plan:
         self.real = np.promote_types(x.dtype, np.float32)
         view = layout.layout_of(norm, x.shape, self.order)
         self.job = job_for(call, view, dtype=x.dtype.name, parameter_dtype=self.real.name, running_dtype="float64")
-        backend: Backend[np.ndarray] = _REFERENCE if settings.BACKEND == "reference" else _CPU
+        self.backend: Backend[np.ndarray] = _REFERENCE if settings.BACKEND == "reference" else _CPU
+        self.threads, self.statistics_bytes = threads, self.job.statistics_bytes
+        self.bit_bytes = self.backend.bit_bytes(self.job, threads) if self.job.keeps_bits else 0
+        # Only those that wrote the gate bits can read them. Otherwise the backward pass is built when it is needed.
+        self.kernels = self.backward_kernels if self.job.keeps_bits else self._kernels(backward=False)
+
+    def _kernels(self, backward: bool) -> Kernels[np.ndarray]:
         try:
-            self.kernels = backend.kernels(self.job, threads)
-            if self.job.keeps_bits:  # which no other back end could read
-                self.kernels.prepare_backward()
+            return self.backend.kernels(self.job, self.threads, backward)
         except Unavailable:
-            self.kernels = _REFERENCE.kernels(self.job, threads)
-        self.bit_bytes = backend.bit_bytes(self.job, threads) if self.job.keeps_bits else 0
-        self.statistics_bytes = self.job.statistics_bytes
+            return _REFERENCE.kernels(self.job, self.threads, backward)
 
     @functools.cached_property
     def backward_kernels(self) -> Kernels[np.ndarray]:
-        try:
-            self.kernels.prepare_backward()
-        except Unavailable:
-            return _REFERENCE.kernels(self.job, 1)
-        return self.kernels
+        return self._kernels(backward=True)
 
     def _parameter(self, values: np.ndarray | None) -> np.ndarray | None:
         """A copy, so that the backward pass sees it as it was."""

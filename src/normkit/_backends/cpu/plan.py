@@ -44,8 +44,8 @@ class CpuBackend(NamedTuple, Generic[Array]):
     def bit_bytes(self, job: Job, threads: int) -> int:
         return (job.layout.size + threads * BIT_SLACK) // 8 + 1
 
-    def kernels(self, job: Job, threads: int) -> "CpuKernels[Array]":
-        return CpuKernels(job, min(threads, MOST_THREADS), self)
+    def kernels(self, job: Job, threads: int, backward: bool) -> "CpuKernels[Array]":
+        return CpuKernels(job, min(threads, MOST_THREADS), self, backward)
 
 
 class _WorkArea(threading.local):
@@ -114,7 +114,7 @@ def _pass_for(job: Job, order: str, periodic: bool, backward: bool) -> _Pass:
 
 
 class CpuKernels(Generic[Array]):
-    def __init__(self, job: Job, threads: int, backend: CpuBackend[Array]) -> None:
+    def __init__(self, job: Job, threads: int, backend: CpuBackend[Array], backward: bool) -> None:
         self.job, self.backend, self.address, self.run = job, backend, backend.address, backend.team.run
         self.tiling = tiling = choose_tiling(job, threads)
         self.workers, view = tiling.workers, tiling.layout
@@ -135,7 +135,7 @@ class CpuKernels(Generic[Array]):
         self.has_room_for_statistics = job.statistics_bytes <= tuning.SCRATCH_STATISTICS
         self.work_size = self.statistics_start + tuning.SCRATCH_STATISTICS // 8
         reduce_ahead, write_ahead = prefetch_distances(job, tiling)
-        self.sizes = pack_job(
+        sizes = pack_job(
             eps=job.eps, negative_slope=job.negative_slope, blocks=view.blocks, rows=view.rows,
             extra_rows=view.extra_rows, groups=view.groups, members=view.members, span=view.span, channels=channels,
             from_running=job.from_running, extended=job.extended, unbiased=job.unbiased, averaged=job.averaged,
@@ -149,13 +149,12 @@ class CpuKernels(Generic[Array]):
             totals_plane=totals_plane, partial_plane=self.partial_plane, worker_stride=worker_stride,
             partials_start=self.partials_start,
         )  # fmt: skip
-        self.forward_record = self.sizes + pack_streams(streams=streams(job, tiling, backward=False))
-        self.forward_pass = _pass_for(job.unsized, tiling.order, tiling.period > 1, False)
-
-    def prepare_backward(self) -> None:
-        job, tiling = self.job, self.tiling
-        self.backward_record = _NO_BOUNDS + self.sizes + pack_streams(streams=streams(job, tiling, backward=True))
-        self.backward_pass = _pass_for(job.unsized, tiling.order, tiling.period > 1, True)
+        self.forward_record = sizes + pack_streams(streams=streams(job, tiling, backward=False))
+        unsized, periodic = job.unsized, tiling.period > 1
+        self.forward_pass = _pass_for(unsized, tiling.order, periodic, False)
+        if backward:
+            self.backward_record = _NO_BOUNDS + sizes + pack_streams(streams=streams(job, tiling, backward=True))
+            self.backward_pass = _pass_for(unsized, tiling.order, periodic, True)
 
     def _forward_record(
         self, call: Call[Array], y: Array, statistics: Array | None, bits: Array | None, updates: bool

@@ -48,7 +48,7 @@ class TritonBackend(NamedTuple):
         view = job.layout
         return view.size // 8 + view.blocks * (1 if job.by_rows else view.channels)
 
-    def kernels(self, job: Job, threads: int) -> "ChannelKernels | RowKernels":
+    def kernels(self, job: Job, threads: int, backward: bool) -> "ChannelKernels | RowKernels":
         return (RowKernels if job.by_rows else ChannelKernels)(job, self.device)
 
 
@@ -73,9 +73,6 @@ class _Kernels:
         }
         self.flags = sum(flag.value for flag, wanted in settings.items() if wanted)
         self.steps: dict[tuple[str, bool, bool], runtime.Kernel] = {}
-
-    def prepare_backward(self) -> None:
-        """Kernels are compiled as they are first launched."""
 
     def tile(self, step: str) -> tuple[dict[str, int], int]:
         """The tile's fields of `Variant`, and the number of warps."""

@@ -1,6 +1,7 @@
 """Kernels as autograd functions. Derivatives beyond the first come from the formulas."""
 
 import _thread
+import copy
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from normkit._core import formulas, layout
+from normkit._core.backend import Backend
 from normkit._core.call import Call, Gradients, Saved, saved_by
 from normkit._core.layout import GAIN, OFFSET
 from normkit.torch._compat import private
@@ -88,39 +90,51 @@ def differentiate(function: Callable[..., Tensor], inputs: Tensors, needed: Sequ
     return [next(gradients) if need else None for need in needed[: len(inputs)]]
 
 
-class NormStep(Step):
-    def __init__(self, plan: Plan, group: ProcessGroup | None) -> None:
-        super().__init__()
-        self.plan, self.group = plan, group
+class DifferentiablePlan(Plan, Step):
+    differentiable = True
+    group: ProcessGroup | None = None
+
+    def __init__(self, call: Call[Tensor], backend: Backend[Tensor], threads: int) -> None:
+        Plan.__init__(self, call, backend, threads)
+        Step.__init__(self)
+
+    def apply(self, call: Call[Tensor]) -> Tensor:
+        step = self
+        if call.group is not None:  # which the cache must not keep alive
+            step = copy.copy(self)
+            step.group = call.group
+            Step.__init__(step)
+        _pinned = _other_threads() and pin(call.x, call.weight, call.bias, call.residual)
+        return Normalize.apply(call.x, call.weight, call.bias, call.residual, (step, call))
 
     def shaped_like(self, dy: Tensor, saved: Tensors) -> Tensors:
-        parameter = dy.new_empty(self.plan.parameter.shape, dtype=self.plan.parameter.dtype)
+        parameter = dy.new_empty(self.parameter.shape, dtype=self.parameter.dtype)
         return dy, parameter, parameter, dy
 
     def gradients(self, dy: Tensor, saved: Tensors, needed: Sequence[bool]) -> Tensors:
         named: Saved[Tensor] = tuple.__new__(Saved, saved)
         _, wants_weight, wants_bias, _, _ = needed
-        found = None if _grad_enabled() else self.plan.backward(dy, named, wants_weight, wants_bias, self.group)
-        return found or self._by_formulas(dy, self.plan.restored(named), needed)
+        found = None if _grad_enabled() else self.backward(dy, named, wants_weight, wants_bias, self.group)
+        return found or self._by_formulas(dy, self.restored(named), needed)
 
     def _by_formulas(self, dy: Tensor, saved: Saved[Tensor], needed: Sequence[bool]) -> Tensors:
-        plan, job, norm = self.plan, self.plan.job, self.plan.norm
+        job, norm = self.job, self.norm
 
         def given(tensor: Tensor | None, present: bool, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
             """What was not saved affects no gradient."""
             if tensor is not None or not present:
                 return tensor
-            return torch.zeros(shape, dtype=dtype, device=plan.x.device, requires_grad=True)
+            return torch.zeros(shape, dtype=dtype, device=self.x.device, requires_grad=True)
 
-        x = given(saved.x, True, plan.x.shape, plan.x.dtype)
-        bias = given(saved.bias, job.has_bias, plan.parameter.shape, plan.parameter.dtype)
-        residual = given(saved.residual, job.has_residual, plan.x.shape, plan.x.dtype)
+        x = given(saved.x, True, self.x.shape, self.x.dtype)
+        bias = given(saved.bias, job.has_bias, self.parameter.shape, self.parameter.dtype)
+        residual = given(saved.residual, job.has_residual, self.x.shape, self.x.dtype)
         if job.keeps_bits:
             # Only the kernels know where each bit lies. For dy = 1 they give the activation's slope.
             with torch.no_grad():
                 ones: Gradients[Any] = Gradients._make(
-                    plan.backward(
-                        torch.ones(plan.x.shape, dtype=plan.x.dtype, device=plan.x.device), saved, False, False, None
+                    self.backward(
+                        torch.ones(self.x.shape, dtype=self.x.dtype, device=self.x.device), saved, False, False, None
                     )
                 )
             dy, norm = dy * (ones.x if ones.residual is None else ones.residual), norm._replace(activation=None)
@@ -131,12 +145,12 @@ class NormStep(Step):
             planes = saved.statistics.view(torch.float64).view(-1, *mean.shape)
             std = (variance + job.eps).sqrt() / planes[GAIN]
             mean, variance = mean - planes[OFFSET] * std, std * std - job.eps
-        mask = None if saved.mask is None else saved.mask.permute(layout.inverse(plan.order))
+        mask = None if saved.mask is None else saved.mask.permute(layout.inverse(self.order))
         renorm = (math.inf, math.inf) if job.renorm else None
 
         def formula(x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
             call = Call(norm, x, weight, bias, residual, mask, mean, variance, renorm=renorm, group=self.group)
-            z, _ = plain.affine(job, plan.order, call, known=moments)
+            z, _ = plain.affine(job, self.order, call, known=moments)
             return plain.finish(norm, z, residual, mask).to(x.dtype)
 
         return differentiate(formula, (x, saved.weight, bias, residual), needed, dy)
@@ -145,11 +159,11 @@ class NormStep(Step):
 class Normalize(KernelFunction):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, rest: tuple[NormStep, Call[Tensor]]
+        ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, rest: tuple[DifferentiablePlan, Call[Tensor]]
     ) -> Tensor:
         """The tensors are the call's own, given again for autograd to see."""
-        ctx.step, call = rest
-        plan = ctx.step.plan
+        plan, call = rest
+        ctx.step = plan
         # Only a CPU gains from writing what it has just read.
         in_place = call.norm.shifts_only and x.is_cpu
         y, statistics, bits = plan.forward(call, True, in_place)
@@ -160,11 +174,3 @@ class Normalize(KernelFunction):
 
 
 private.call_backward_directly(Normalize)
-
-
-def run_differentiably(plan: Plan, call: Call[Tensor]) -> Tensor:
-    step = plan.step if call.group is None else NormStep(plan, call.group)
-    if step is None:
-        step = plan.step = NormStep(plan, None)
-    _pinned = _other_threads() and pin(call.x, call.weight, call.bias, call.residual)
-    return Normalize.apply(call.x, call.weight, call.bias, call.residual, (step, call))

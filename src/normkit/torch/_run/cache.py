@@ -9,6 +9,7 @@ from normkit._core import cache
 from normkit._core.backend import Unavailable
 from normkit._core.call import ARRAYS, Call, getter, present
 from normkit.torch._compat import private
+from normkit.torch._run.autograd import DifferentiablePlan
 from normkit.torch._run.backends import REFERENCE, backend_for
 from normkit.torch._run.checks import check_call, widened_by_autocast
 from normkit.torch._run.plan import Plan
@@ -38,12 +39,13 @@ def _plan(call: Call[Tensor], threads: int, differentiable: bool, insists: bool)
     if not _state_is_writable(call):
         return None
     backend = backend_for(x.device) if threads and x.numel() else None
+    kind = DifferentiablePlan if differentiable else Plan
     try:
         if backend is not None:
-            return Plan(call, backend, threads, differentiable)
+            return kind(call, backend, threads)
     except Unavailable:
         pass
-    return Plan(call, REFERENCE, threads, differentiable) if insists or call.group is not None else None
+    return kind(call, REFERENCE, threads) if insists or call.group is not None else None
 
 
 def prepare(call: Call[Tensor], threads: int, insists: bool = False) -> Plan | None:

@@ -8,7 +8,6 @@ from torch import Tensor
 from normkit._core.call import Call
 from normkit.torch._compat import private
 from normkit.torch._run import compiled, plain
-from normkit.torch._run.autograd import run_differentiably
 from normkit.torch._run.cache import prepare
 from normkit.torch._run.checkpointing import kernel_threads
 from normkit.torch._run.checks import check_call, check_mask_values, widened_by_autocast
@@ -24,7 +23,7 @@ def normalize(call: Call[Tensor]) -> Tensor:
     if threads or (call.group is not None and not (private.differentiating_forward() or torch.jit.is_tracing())):
         plan = prepare(call, threads)
         if plan is not None:
-            y = run_differentiably(plan, call) if plan.differentiable else plan.forward(call, keeps=False)[0]
+            y = plan.apply(call)
             return y if plan.output_format is None else y.contiguous(memory_format=plan.output_format)
     if not torch.jit.is_tracing():
         return _without_plan(call)

@@ -31,13 +31,13 @@ class _Checked(NamedTuple):
 class Plan:
     """Made for the shapes, strides and types of a call, and shared by all calls like it. See `cache.prepare`."""
 
-    step: object = None  # what `autograd.py` makes of it
+    differentiable = False
     _as_before: _Checked | None = None
 
-    def __init__(self, call: Call[Tensor], backend: Backend[Tensor], threads: int, differentiable: bool) -> None:
+    def __init__(self, call: Call[Tensor], backend: Backend[Tensor], threads: int) -> None:
         norm, x = call.norm, call.x
         shape, strides, dtype, device = tuple(x.shape), x.stride(), x.dtype, x.device
-        self.norm, self.differentiable, self.order = norm, differentiable, tuple(range(len(shape)))
+        self.norm, self.order = norm, tuple(range(len(shape)))
         copies_x = x.is_neg()
         if not x.is_contiguous():
             self.order = layout.memory_order(norm, shape, strides)
@@ -64,12 +64,10 @@ class Plan:
             parameter_dtype=DTYPE_NAMES[parameter_dtype],
             running_dtype=DTYPE_NAMES[real if call.running_mean is None else call.running_mean.dtype],
         )
-        self.kernels = backend.kernels(job, threads)
-        if differentiable:
-            self.kernels.prepare_backward()
+        self.kernels = backend.kernels(job, threads, backward=self.differentiable)
         self.statistics_shape = (job.statistics_bytes,)
         self.needs_statistics = call.group is not None or not self.kernels.has_room_for_statistics
-        self.bits_shape = (bit_bytes(job, device, threads),) if job.keeps_bits and differentiable else None
+        self.bits_shape = (bit_bytes(job, device, threads),) if job.keeps_bits and self.differentiable else None
         self.empty, self.empty_large = allocator(backend, device), allocator(backend, device, x.nbytes)
 
     def arrange(self, call: Call[Tensor]) -> None:
@@ -84,6 +82,9 @@ class Plan:
                 for t in (call.weight, call.bias)
             )
         call.x = self.x.restored(call.x)
+
+    def apply(self, call: Call[Tensor]) -> Tensor:
+        return self.forward(call, keeps=False)[0]
 
     def _updates(self, call: Call[Tensor]) -> bool:
         """Not while activation checkpointing runs a batch for the second time."""
