@@ -1,6 +1,8 @@
-"""Compiles the kernels that a list of calls would launch, for cards that need not be present.
+"""Compiles the kernels that a list of calls would launch, for a card that need not be present.
 
-Run by `test_gpu.py` in a process of its own, outside Triton's interpreter. Prints a line of JSON a kernel.
+`python tests/compile_for_gpu.py 90 large` prints a line of JSON for each kernel, with counts from its machine code.
+`90 first_step` times all that ResNet-50's first step does on the host, with the cache in TRITON_CACHE_DIR.
+`test_gpu.py` runs it in a process of its own, outside Triton's interpreter.
 """
 
 import json
@@ -8,100 +10,179 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from types import SimpleNamespace
 
 import joint
 import pytest
 import torch
+import torchvision
 import triton
-from oracle import Problem, run_torch
+from oracle import Problem
 from torch import nn
 from triton.backends.compiler import GPUTarget
 
 import normkit.torch as nk
-from normkit._backends.triton import runtime, tuning
-from normkit._backends.triton.kernels import pointwise
-from normkit._backends.triton.kernels.entry import normkit_kernel
+from normkit._backends.triton import runtime, trials, verdicts
 from normkit._core import settings
 
 LAST = (0, 2, 3, 1)
 BF16 = torch.bfloat16
-PROBLEMS = [
-    Problem("batch", (5, 64, 17, 28), BF16, LAST, "relu"),
-    Problem("batch", (8, 64, 28, 28), BF16, LAST, "relu"),
-    Problem("batch", (8, 64, 28, 28), BF16, LAST, "relu", residual=True),
-    Problem(
-        "batch", (8, 24, 28, 28), torch.float16, None, "relu6", residual=True, masked=True, options={"renorm": (3, 5)}
-    ),
-    Problem("batch", (8, 3, 7, 7), torch.float64, LAST, "leaky_relu", residual=True, training=False),
-    Problem("instance", (8, 64, 7, 7), activation="hardswish"),
-    Problem("group", (2, 320, 32, 32), BF16, LAST, "silu", groups=32),
-    Problem("layer", (640, 768), BF16, activation="gelu"),
-    Problem("rms", (4, 20_000), activation="relu", residual=True),
-]
+PROBLEMS = {
+    "small": [
+        Problem("batch", (2, 64, 7, 7), BF16, LAST, "relu", residual=True),
+        Problem(
+            "batch",
+            (8, 24, 28, 28),
+            torch.float16,
+            None,
+            "relu6",
+            residual=True,
+            masked=True,
+            options={"renorm": (3, 5), "ghost_size": 4},
+        ),
+        Problem("batch", (8, 3, 7, 7), torch.float64, LAST, "leaky_relu", residual=True, training=False),
+        Problem("instance", (8, 64, 7, 7), activation="hardswish"),
+        Problem("group", (2, 320, 64, 64), BF16, LAST, "silu", groups=32),
+        Problem("layer", (640, 768), BF16, activation="gelu"),
+        Problem("rms", (4, 20_000), activation="relu", residual=True),
+    ],
+    "large": [
+        Problem("batch", (128, 64, 56, 56), BF16, LAST, "relu"),
+        Problem("batch", (32, 256, 56, 56), BF16, LAST, "relu", residual=True),
+        Problem("batch", (32, 144, 56, 56), BF16, LAST, "silu"),
+        Problem("batch", (32, 256, 56, 56), BF16, None, "relu"),
+        Problem("batch", (256, 2048, 7, 7), BF16, None, "relu"),
+        Problem("group", (16, 320, 64, 64), BF16, None, "silu", groups=32),
+        *(Problem("layer", (8192, width), BF16) for width in (96, 768, 1024, 1152)),
+        *(Problem("rms", (2048, width), BF16) for width in (128, 4096, 5120, 8192)),
+    ],
+}
+FLOAT64 = re.compile(r"\bD(ADD|MUL|FMA|SETP)\b|\.F64\b|\.RCP64H|\.RSQ64H")
 
 
-def resources(cubin):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return {name.lower(): int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK")}
-
-
-def main(capability, part):
+def pretend_to_have(capability):
+    """Kernels are compiled for an H100's count of multiprocessors, and never loaded."""
     card = GPUTarget("cuda", capability, 32)
-    calls = {
+    driver = {
         "get_current_device": lambda: 0,
         "get_current_stream": lambda device: 0,
         "get_current_target": lambda: card,
     }
-    triton.runtime.driver.set_active(SimpleNamespace(**calls))
-    runtime._probe.warmup(torch.zeros(1, dtype=torch.int32), grid=(1,))
-    seen = {}
+    triton.runtime.driver.set_active(SimpleNamespace(**driver))
+    settings.BACKEND, verdicts.ENABLED = "triton", False
+    runtime.serves, runtime.multiprocessors = lambda device: True, lambda device: 132
 
-    def launch(kernel, programs, tensors, addresses, integers):
-        compiled = kernel.function.warmup(
-            *kernel.present(tensors), *integers, *kernel.constants, grid=(programs,), **kernel.options
+
+def machine_code(cubin):
+    """The resources used, and each instruction by its address."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        usage, listing = (
+            subprocess.check_output(
+                [triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True, stderr=subprocess.DEVNULL
+            )
+            for flag in ("-res-usage", "-sass")
         )
-        if kernel in seen:
-            assert seen[kernel] is compiled, "a direct launch would run code compiled for other arguments"
-            return
-        seen[kernel] = compiled
-        step, variant = (kernel.function.__name__, *kernel.constants)[-2:]
-        wide_loads = bool(re.search(r"ld\.global\S*\.v4|cp\.async\S* \[.*(0x10|16)", compiled.asm["ptx"]))
-        report = {"step": step, "vector": getattr(variant, "vector", 0), "wide_loads": wide_loads}
-        report["tensor_cores"] = "mma" in compiled.asm["ptx"]
-        print(json.dumps(report | resources(compiled.asm["cubin"]) | {"shared": compiled.metadata.shared}), flush=True)
-
-    settings.BACKEND = "triton"
-    runtime.INTERPRETED, runtime.Kernel.launch = True, launch
-    {"layers": launch_layers, "joint": launch_joint_steps}[part](launch, seen)
+    resources = {name.lower(): int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK")}
+    return resources, {int(place, 16): text for place, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]*);", listing)}
 
 
-def launch_joint_steps(launch, seen):
-    joint.allow_everywhere(pytest.MonkeyPatch())
-    variant = pointwise.Variant
-    pointwise.Variant = lambda **fields: variant(**fields)._replace(interpreted=False)
-    for model, shapes in [
-        (joint.Tail(256, 1024), [(2, 256, 5, 5), (2, 1024, 5, 5)]),
-        (joint.Tail(16, 96, nn.ReLU6), [(2, 16, 5, 5)]),
-        (joint.Tail(40, 240, nn.SiLU), [(2, 40, 5, 5)]),
-        (joint.stem(64), [(2, 64, 8, 8)]),
-    ]:
-        joint.outcome(nk.convert(model), [joint.last(torch.ones(shape, dtype=BF16)) for shape in shapes], autocast=BF16)
+def streaming_loop(code):
+    """The shortest loop that loads vectors. Without one, the whole kernel."""
+    jumps = [
+        (int(found[1], 16), place) for place, text in code.items() if (found := re.search(r"BRA.*0x([0-9a-f]+)", text))
+    ]
+    loops = [[text for place, text in code.items() if start <= place <= end] for start, end in jumps if start < end]
+    streaming = [loop for loop in loops if any(re.search(r"LDG\S*\.(128|64)\b|LDGSTS", text) for text in loop)]
+    return min(streaming, key=len, default=list(code.values()))
 
 
-def launch_layers(launch, seen):
-    for problem in PROBLEMS:
-        run_torch(problem, problem.data(), "cpu")
-    tuning.WIDE_FROM = 0
-    problem = Problem("batch", (8, 16, 24, 24), BF16, masked=True)
-    run_torch(problem, problem.data(), "cpu")
-    kernel = next(reversed(seen))
-    variant = kernel.constants[1]._replace(backward=False, has_running=True)
-    shared = runtime.Kernel(normkit_kernel, ("correct_shared", variant), 8, kernel.device, kernel.dtypes)
-    launch(shared, 1, [None] * len(kernel.dtypes), None, [1] * 16)
+def report(kernel, name):
+    compiled, (step, variant) = kernel.compile(), (kernel.function.__name__, *kernel.constants)[-2:]
+    (resources, code), ptx = machine_code(compiled.asm["cubin"]), compiled.asm["ptx"]
+    found = {"call": name, "step": step, "backward": getattr(variant, "backward", None), **resources}
+    found |= {"shared": compiled.metadata.shared, "float64": sum(bool(FLOAT64.search(text)) for text in code.values())}
+    if getattr(variant, "positions", 1) * getattr(variant, "channels", 1) > 1 and hasattr(variant, "chunks"):
+        loop = streaming_loop(code)
+        elements = variant.positions * variant.channels * max(variant.chunks, 1) / (32 * kernel.options["num_warps"])
+        found |= {
+            "instructions an element": round(len(loop) / elements, 1),
+            "barriers": sum("BAR" in text for text in loop),
+        }
+        found |= {"vector": variant.vector, "double": variant.double, "from_running": variant.from_running}
+    found["wide_loads"] = bool(re.search(r"ld\.global\S*\.v[24]|cp\.async\S* \[.*(0x10|16|0x8)", ptx))
+    print(json.dumps(found | {"tensor_cores": "mma" in ptx}), flush=True)
+
+
+def layer_step(problem):
+    x = problem.laid_out(torch.empty(problem.shape, dtype=problem.dtype)).requires_grad_()
+    layer = problem.layer().to(torch.promote_types(problem.dtype, torch.float32)).train(problem.training)
+    mask = torch.ones_like(x[:, 0], dtype=torch.bool) if problem.masked else None
+    y = layer(x, activation=problem.activation, residual=torch.empty_like(x) if problem.residual else None, mask=mask)
+    y.backward(y.detach())
+
+
+def synchronized_step():
+    """With 64-bit offsets, too."""
+    patch = pytest.MonkeyPatch()
+    patch.setattr(joint.triton_tuning, "DEFAULTS", joint.triton_tuning.DEFAULTS._replace(wide_from=0))
+    nk._run.backends.triton.backend.cache_clear()
+    patch.setattr(nk.SyncBatchNorm, "_group", lambda layer: "the only rank")
+    for name in ("share_moments", "share_sums"):
+        patch.setattr(nk._run.sync, name, lambda *arguments, **keywords: None)
+    nk.SyncBatchNorm(16)(torch.empty(8, 16, 24, 24, dtype=BF16, requires_grad=True)).sum().backward()
+
+
+def joint_step(model, shapes):
+    joint.outcome(nk.convert(model), [joint.last(torch.ones(shape, dtype=BF16)) for shape in shapes], autocast=BF16)
+
+
+def first_step(batch):
+    """Plans, compiles and makes the trials' expected values. Nothing is launched, and convolutions only allocate."""
+
+    def allocate(convolution, x):
+        size = [extent // stride for extent, stride in zip(x.shape[2:], convolution.stride, strict=True)]
+        return torch.empty(len(x), *size, convolution.out_channels, dtype=BF16).permute(0, 3, 1, 2).requires_grad_()
+
+    def launch(kernel, *arguments):
+        return real_launch(kernel, *arguments) if kernel.compiled is None else None
+
+    real_launch, runtime.Kernel.launch = runtime.Kernel.launch, launch
+    runtime.Kernel.load = lambda kernel, compiled: setattr(kernel, "compiled", compiled)
+    nn.Conv2d.forward, trials._mismatch, verdicts.ENABLED = allocate, lambda *results, **tolerance: None, True
+    resnet = nk.convert(torchvision.models.resnet50()).bfloat16()
+    resnet.avgpool = resnet.fc = nn.Identity()
+    x = torch.empty(batch, 224, 224, 3, dtype=BF16).permute(0, 3, 1, 2)
+    start = time.perf_counter()
+    resnet(x)
+    seconds, kernels = time.perf_counter() - start, runtime.kernel_for.cache_info().currsize
+    print(
+        json.dumps(
+            {"batch": batch, "kernels": kernels, "trials": len(verdicts._verdicts), "seconds": round(seconds, 1)}
+        )
+    )
+
+
+def main(capability, part):
+    pretend_to_have(capability)
+    if part == "first_step":
+        return first_step(256)
+    if part == "joint":
+        joint.allow_everywhere(pytest.MonkeyPatch())
+        calls = {
+            "bottleneck": lambda: joint_step(joint.Tail(256, 1024), [(2, 256, 5, 5), (2, 1024, 5, 5)]),
+            "relu6": lambda: joint_step(joint.Tail(16, 96, nn.ReLU6), [(2, 16, 5, 5)]),
+            "silu": lambda: joint_step(joint.Tail(40, 240, nn.SiLU), [(2, 40, 5, 5)]),
+            "stem": lambda: joint_step(joint.stem(64), [(2, 64, 8, 8)]),
+        }
+    else:
+        calls = {f"{p.kind} {p.shape} {p.activation or ''}": lambda p=p: layer_step(p) for p in PROBLEMS[part]}
+        calls |= {"synchronized": synchronized_step} if part == "small" else {}
+    for name, call in calls.items():
+        for kernel in sorted(runtime.rehearse(call), key=lambda kernel: str(kernel.constants)):
+            report(kernel, name)
 
 
 if __name__ == "__main__":

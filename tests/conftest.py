@@ -13,6 +13,7 @@ GPU = torch.cuda.is_available()
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
+from normkit._backends import triton  # noqa: E402
 from normkit._core import cache, settings  # noqa: E402
 from normkit.torch._compat import private  # noqa: E402
 
@@ -30,11 +31,13 @@ def use_backend(monkeypatch):
         device = "cuda" if name == "triton" and GPU else "cpu"
         monkeypatch.setattr(settings, "BACKEND", "auto" if name == "numba" or device == "cuda" else name)
         monkeypatch.setattr(cache, "plans", {})
+        triton.backend.cache_clear()
         if name == "triton":
             round_as_a_gpu_does(monkeypatch)
         return torch.device(device)
 
-    return use
+    yield use
+    triton.backend.cache_clear()
 
 
 @pytest.fixture(params=["numba", "reference", "triton"])
@@ -59,6 +62,18 @@ def poisoned_memory(monkeypatch):
     monkeypatch.setattr(cache, "plans", {})
     monkeypatch.setattr(private, "empty_on_cpu", poison(private.empty_on_cpu))
     monkeypatch.setattr(private, "empty_on_gpu", poison(private.empty_on_gpu))
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    """Changes the GPU's tuning constants."""
+
+    def change(**constants):
+        monkeypatch.setattr(triton.tuning, "CARDS", {})
+        monkeypatch.setattr(triton.tuning, "DEFAULTS", triton.tuning.DEFAULTS._replace(**constants))
+        triton.backend.cache_clear()
+
+    return change
 
 
 def round_as_a_gpu_does(monkeypatch):

@@ -36,6 +36,7 @@ def allow_everywhere(monkeypatch):
         monkeypatch.setitem(cpu_tuning.JOINT_LIMITS, name, dict.fromkeys(every_type, Limit(0)))
         monkeypatch.setitem(triton_tuning.JOINT_LIMITS, name, dict.fromkeys(on_triton.get(name, every_type), Limit(0)))
         monkeypatch.setattr(step, "run", counted(name, step.run))
+    monkeypatch.setattr(triton_tuning, "CARDS", {})
     for tuning in TUNINGS.values():
         monkeypatch.setattr(tuning, "FEWEST_JOINED", 1)
     monkeypatch.setattr(scaled_weights, "_ACTIVATIONS_A_WEIGHT", 0)

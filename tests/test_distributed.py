@@ -172,6 +172,15 @@ def nccl(rank):
     joined_batch(rank, [0, 2], device="cuda")
 
 
+def one_rank(rank):
+    """A group of one is plain BatchNorm, unless it is made to share its batch."""
+    nk.SyncBatchNorm._group = lambda layer: distributed.group.WORLD if layer._synchronized else None
+    device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
+    joined_batch(rank, [5], device=device, activation="relu", masked=True, options={"renorm": (1.1, 0.2)})
+    joined_batch(rank, [5], device=device, dtype=torch.float32, tolerance=1e-5, options={"momentum": None})
+    joined_batch(rank, [0], device=device)
+
+
 def worker(rank, world, backend, path, scenarios):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -189,6 +198,13 @@ def test_gloo(scenarios, tmp_path):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_nccl(tmp_path):
     multiprocessing.spawn(worker, (2, "nccl", tmp_path / "store", [nccl]), 2)
+
+
+@pytest.mark.parametrize(
+    "backend", ["nccl"] if torch.cuda.is_available() else [pytest.param("gloo", marks=pytest.mark.slow)]
+)
+def test_one_rank_of_a_gpu_group(backend, tmp_path):
+    multiprocessing.spawn(worker, (1, backend, tmp_path / "store", [one_rank]), 1)
 
 
 def test_outside_a_process_group_it_is_batch_norm():

@@ -9,18 +9,22 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import joint
 import pytest
 import torch
 from oracle import Problem, assert_near, check, random_problem, run_torch
+from torch import nn
 
 import normkit.torch as nk
+from normkit._core import backend
 from normkit.torch._compat import private
 from normkit.torch._run import cache, plain
 
 pytest.importorskip("triton")
-from normkit._backends.triton import runtime, tuning
+from normkit._backends.triton import admission, runtime, tiling, verdicts
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+SLOW_ON_A_CPU = [] if torch.cuda.is_available() else [pytest.mark.slow]
 LAST = (0, 2, 3, 1)
 
 
@@ -33,6 +37,7 @@ def triton_device(use_backend):
 def launches(monkeypatch, triton_device):
     """The kernels that calls launch, which here do not run."""
     seen = []
+    monkeypatch.setattr(verdicts, "ENABLED", False)
     monkeypatch.setattr(runtime.Kernel, "launch", lambda kernel, *arguments: seen.append(kernel))
     return seen
 
@@ -44,10 +49,10 @@ def compiled_kernels(capability, part):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile them for the card at hand")
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_joint_steps_compile_for_tensor_cores_and_fit_the_card(capability):
     reports = compiled_kernels(capability, "joint")
-    assert len({report["step"] for report in reports}) == 12
+    assert len({report["step"] for report in reports}) == 13
     for report in reports:
         if report["step"] in ("find_moments", "write_outputs", "find_gradient_sums", "write_input_gradient"):
             assert report["tensor_cores"] and report["wide_loads"], report
@@ -55,29 +60,23 @@ def test_joint_steps_compile_for_tensor_cores_and_fit_the_card(capability):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile them for the card at hand")
-@pytest.mark.parametrize("capability", [80, 90])
-def test_kernels_compile_with_wide_loads_and_fit_the_card(capability):
-    reports = compiled_kernels(capability, "layers")
-    assert len({report["step"] for report in reports}) == 7
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
+@pytest.mark.parametrize("sizes", ["small", pytest.param("large", marks=pytest.mark.slow)])
+def test_kernels_compile_with_wide_loads_and_fit_the_card(capability, sizes):
+    reports = compiled_kernels(capability, sizes)
+    assert len({report["step"] for report in reports}) == {"small": 8, "large": 6}[sizes]
     for report in reports:
-        assert report["wide_loads"] or report["vector"] == 1 or report["step"] in ("rows_finish", "correct_shared"), (
-            report
-        )
+        assert report["wide_loads"] or report.get("vector", 1) == 1, report
         assert report["stack"] <= 128 and report["shared"] <= 48 * 1024, report
+        # float64 is for the one program that finishes a statistic, and for the running update.
+        if "vector" in report and not report["double"] and (report["backward"] or report["step"] != "reduce"):
+            assert report["float64"] == 0, report
 
 
 @pytest.mark.parametrize("kind", ["batch", "instance", "group", "layer", "rms"])
 @pytest.mark.parametrize("variant", [{}, {"activation": "relu", "residual": True, "dtype": torch.float64}])
-def test_split_reductions_long_rows_and_wide_offsets(kind, variant, triton_device, monkeypatch, poisoned_memory):
-    small = {
-        "TILE_BYTES": 4096,
-        "TILES_A_REDUCER": 1,
-        "PROGRAMS_A_MULTIPROCESSOR": 12,
-        "LONGEST_WHOLE_ROW": 256,
-        "WIDE_FROM": 0,
-    }
-    for name, value in small.items():
-        monkeypatch.setattr(tuning, name, value)
+def test_split_reductions_long_rows_and_wide_offsets(kind, variant, triton_device, tune, poisoned_memory):
+    tune(tile_bytes=4096, tiles_a_reducer=1, programs_a_multiprocessor=12, fan=2, longest_whole_row=256, wide_from=0)
     masked = bool(variant) and kind not in ("layer", "rms")
     problems = [random_problem(seed, kind, 6000, masked=masked, **variant) for seed in range(200, 203)]
     problems += [
@@ -92,14 +91,16 @@ def test_split_reductions_long_rows_and_wide_offsets(kind, variant, triton_devic
 
 @pytest.mark.parametrize("kind", ["batch", "instance", "group", "layer"])
 @pytest.mark.parametrize("order", [None, LAST])
-def test_new_sizes_take_two_launches_and_compile_nothing(kind, order, launches, triton_device):
+def test_new_sizes_take_few_launches_and_compile_nothing(kind, order, launches, triton_device):
     def step(batch, height, width):
         problem = Problem(kind, (batch, 64, height, 64 if kind == "layer" else width), order=order, groups=8)
         x = problem.laid_out(torch.empty(problem.shape, device=triton_device)).requires_grad_()
         start, y = len(launches), problem.layer().to(triton_device)(x, activation="relu")
         middle = len(launches)
         y.backward(y.detach())
-        assert 1 <= middle - start <= 2 and 1 <= len(launches) - middle <= 2
+        # Results for several blocks take a launch of their own to join.
+        most = 2 if kind in ("batch", "layer") else 3
+        assert 1 <= middle - start <= most and 1 <= len(launches) - middle <= most
 
     for sizes in [(1, 2, 2), (1, 3, 3), (8, 64, 64), (8, 63, 63)]:
         step(*sizes)
@@ -109,24 +110,54 @@ def test_new_sizes_take_two_launches_and_compile_nothing(kind, order, launches, 
     assert len(set(launches) - compiled) <= 4 and len(compiled) <= 16
 
 
-def test_later_launches_go_straight_to_the_launcher(monkeypatch):
+@pytest.mark.parametrize(("kind", "channels"), [("batch", 24), ("batch", 3), ("instance", 96), ("group", 144)])
+def test_folded_rows(kind, channels, triton_device, tune, monkeypatch, poisoned_memory):
+    tune(tile_bytes=2048, tiles_a_reducer=1, programs_a_multiprocessor=40, fan=2)
+    tiles, choose = [], tiling.channel_tile
+    monkeypatch.setattr(admission, "channel_tile", lambda *given: tiles.append(choose(*given)) or tiles[-1])
+    shape, options = (3, channels, 8, 8 if channels > 3 else 64), {"ghost_size": 2} if channels == 24 else {}
+    for training in (True, False):
+        problem = Problem(
+            kind, shape, order=LAST, activation="relu", residual=True, groups=4, training=training, options=options
+        )
+        check(problem, functools.partial(run_torch, device=triton_device))
+    assert tiles[0].folded
+
+
+@pytest.mark.parametrize("width", [96, 200, 640, 768])
+@pytest.mark.parametrize("kind", ["layer", "rms"])
+def test_rows_in_chunks(kind, width, triton_device, poisoned_memory):
+    problem = Problem(kind, (70, width), activation="leaky_relu", residual=True, mean=1000 * (kind == "layer"))
+    check(problem, functools.partial(run_torch, device=triton_device))
+
+
+def test_a_first_tile_far_from_the_rest_costs_no_accuracy(triton_device, tune):
+    tune(tile_bytes=256, programs_a_multiprocessor=0)
+    x = torch.randn(2400, 8, device=triton_device)
+    x[:8] += 1000
+    layer = nk.BatchNorm1d(8, momentum=1, device=triton_device)
+    layer(x)
+    assert_near(layer.running_var, x.double().var(0), 2e-6)
+
+
+def test_launches_go_straight_to_the_launcher_or_say_so(monkeypatch):
     calls = []
-    compiled = SimpleNamespace(
-        function="function", packed_metadata="metadata", run=lambda *arguments: calls.append(arguments)
-    )
-    entry = {(3,): lambda *arguments, **options: calls.append("entry") or compiled}
+    entry = {(3,): lambda *arguments, **options: calls.append(options)}
     monkeypatch.setattr(runtime, "INTERPRETED", False)
     monkeypatch.setattr(runtime.Kernel, "direct", True)
+    monkeypatch.setattr(backend, "_warned", set())
     monkeypatch.setattr(private, "current_gpu", lambda: 0)
     monkeypatch.setattr(private, "current_gpu_stream", lambda index: "stream")
-    kernel = runtime.Kernel(entry, ("step", "variant"), 4, torch.device("cuda", 0), [None])
-    for addresses in (None, [16], [32], None):
-        kernel.launch(3, ["tensor"], addresses, [7])
-    direct = (3, 1, 1, "stream", "function", "metadata", None, None, None, 32, 7, "step", "variant")
-    assert calls == ["entry", "entry", direct, "entry"]
-    compiled.run = lambda: None
-    kernel.launch(3, ["tensor"], [16], [7])
-    assert calls[-1] == "entry" and not runtime.Kernel.direct
+    kernel = runtime.Kernel(entry, ("step", "variant"), [None], torch.device("cuda", 0), warps=4, most_registers=128)
+    kernel.compiled = SimpleNamespace(
+        function="function", packed_metadata="metadata", run=lambda *given: calls.append(given)
+    )
+    kernel.launch(3, ["tensor"], [32], [7])
+    assert calls == [(3, 1, 1, "stream", "function", "metadata", None, None, None, 32, 7, "step", "variant")]
+    kernel.compiled.run = lambda: None
+    with pytest.warns(RuntimeWarning, match="refuses direct launches"):
+        kernel.launch(3, ["tensor"], [16], [7])
+    assert calls[1:] == [{"num_warps": 4, "maxnreg": 128, "enable_fp_fusion": True}] and not runtime.Kernel.direct
 
 
 @pytest.mark.parametrize("kind", ["batch", "instance", "group", "layer", "rms"])
@@ -184,6 +215,49 @@ def test_streams_run_side_by_side_without_waiting_for_the_host():
 
 
 @needs_gpu
+def test_a_first_call_inside_graph_capture(monkeypatch, triton_device):
+    monkeypatch.setattr(verdicts, "_verdicts", {})
+    layer, x, graph = nk.BatchNorm2d(64).cuda(), large_input(), torch.cuda.CUDAGraph()
+    twin = copy.deepcopy(layer)
+    torch.nn.BatchNorm2d(64).cuda()(x).sum().backward()  # cuDNN cannot start inside a capture
+    x = x.detach().requires_grad_()
+    with torch.cuda.graph(graph):
+        captured = training_step(layer, x)
+    graph.replay()
+    for actual, wanted in zip(captured, training_step(twin, x.detach().requires_grad_()), strict=True):
+        assert (actual - wanted).norm() < 1e-3 * wanted.norm()
+    torch.testing.assert_close(layer.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float16, marks=SLOW_ON_A_CPU), pytest.param(torch.bfloat16, marks=SLOW_ON_A_CPU)]
+)
+def test_mixed_precision_training_reaches_the_accuracy_of_pytorch(dtype):
+    """On the GPU where there is one."""
+    from sklearn.datasets import load_digits
+
+    device, digits, accuracy = "cuda" if torch.cuda.is_available() else "cpu", load_digits(), []
+    x = joint.last(
+        torch.tensor(digits.images, dtype=torch.float32, device=device)[:, None].expand(-1, 3, -1, -1) / 8 - 1
+    )
+    labels = torch.tensor(digits.target, device=device)
+    layers = nn.Conv2d(3, 32, 3, padding=1), joint.stem(), joint.Bottleneck(), nn.Flatten(), nn.Linear(512, 10)
+    start = nn.Sequential(*layers).to(device, memory_format=torch.channels_last)
+    for model in (nk.convert(copy.deepcopy(start)), start):
+        optimizer, scaler = torch.optim.Adam(model.parameters(), 3e-3), torch.amp.GradScaler(device, init_scale=2.0**24)
+        for batch in torch.randint(len(x) // 2, (150, 64), generator=torch.Generator().manual_seed(0)) * 2:
+            with torch.autocast(device, dtype):
+                loss = nn.functional.cross_entropy(model(joint.last(x[batch])), labels[batch])
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        assert dtype != torch.float16 or scaler.get_scale() < 2.0**24, "an overflow must reach the scaler"
+        accuracy.append((model.eval()(x[1::2]).argmax(1) == labels[1::2]).float().mean())
+    assert accuracy[0] > 0.96 and abs(accuracy[0] - accuracy[1]) < 0.015
+
+
+@needs_gpu
 def test_graph_capture():
     layer, x, graph, side = (nk.BatchNorm2d(64).cuda(), large_input(), torch.cuda.CUDAGraph(), torch.cuda.Stream())
     side.wait_stream(torch.cuda.current_stream())
@@ -200,9 +274,8 @@ def test_graph_capture():
     torch.testing.assert_close(layer.state_dict(), twin.state_dict())
 
 
-@needs_gpu
-def test_misaligned_input():
-    layer, memory = nk.BatchNorm1d(64).cuda(), torch.randn(64 * 512 + 1, device="cuda")
+def test_misaligned_input(triton_device):
+    layer, memory = nk.BatchNorm1d(64).to(triton_device), torch.randn(64 * 32 + 1, device=triton_device)
     for x in (memory[:-1].view(-1, 64), memory[1:].view(-1, 64)):
         assert_near(layer(x), layer(x.clone()), 1e-6)
 
@@ -214,3 +287,16 @@ def test_a_device_that_is_not_the_current_one():
     for _ in range(2):
         actual = training_step(nk.BatchNorm2d(64).to("cuda:1"), x.detach().to("cuda:1").requires_grad_())
         torch.testing.assert_close(actual, wanted, check_device=False)
+
+
+@pytest.mark.slow
+def test_every_stage_of_make_gpu_can_be_rehearsed(tmp_path):
+    root = Path(__file__).parents[1]
+    command = ["make", "gpu", f"PYTHON={sys.executable}", f"OUT={tmp_path}", "ARGS=--rehearse --patience 3"]
+    assert "compiled 4 of 4 ahead" in subprocess.check_output(command, cwd=root, text=True)
+    for stage in ("smoke", "tests", "models", "layers", "sweep", "joint", "start", "huge"):
+        assert not any(
+            "error" in found for found in json.loads((tmp_path / f"{stage}.json").read_text())[stage].values()
+        )
+    assert set(json.loads((tmp_path / "cards.json").read_text())["interpreter"]) == {"measured on", "tuning", "joint"}
+    assert "resnet50, batch 256" in (tmp_path / "performance.md").read_text()

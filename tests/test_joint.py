@@ -59,9 +59,9 @@ def test_covariance_is_exact_at_any_size(activation, added, taken):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize(("inputs", "outputs", "added"), [(8, 40, False), (24, 136, True), (136, 408, False)])
-def test_covariance_on_the_gpu_kernels(activation, inputs, outputs, added, taken, use_backend, monkeypatch):
+def test_covariance_on_the_gpu_kernels(activation, inputs, outputs, added, taken, use_backend, tune):
     if added:
-        monkeypatch.setattr(joint.triton_tuning, "WIDE_FROM", 0)
+        tune(wide_from=0)
     if inputs > 128 and activation not in (nn.ReLU, nn.SiLU):
         inputs, outputs = 16, 48
     model, device = randomized(Tail(inputs, outputs, activation)), use_backend("triton")
@@ -134,7 +134,9 @@ LISTED = [
     (step, backend, getattr(torch, dtype), mixed)
     for backend, tuning in joint.TUNINGS.items()
     for step, limits in tuning.JOINT_LIMITS.items()
-    for dtype in limits
+    for dtype in (
+        ["bfloat16", "float16"] if (backend, step) == ("triton", "branch sum") else limits
+    )  # a card may turn it on
     for mixed in ([False] if dtype == "float32" else [True] if step == "scaled weights" else [False, True])
 ]
 
@@ -351,14 +353,15 @@ def test_explain_lists_the_steps_that_run(build, shapes, training, taken):
     assert {step: listed.count(step) for step in listed} == {step: count for step, count in taken.items() if count}
 
 
-def test_explain_names_the_steps_and_their_limits(use_backend):
+def test_explain_names_the_steps_and_their_limits(use_backend, tune):
     model = nk.convert(joint.network())
     steps = {row.layer: row.joint for row in nk.explain(model)}
     assert steps["1.0"] == "pooling (float32, bfloat16 from 3 MB)" and steps["2.narrow.bn"] == ""
     assert steps["4.bn"].startswith("scaled weights (")
+    tune()
     model.to(use_backend("triton"))
     steps = {row.layer: row.joint for row in nk.explain(model)}
-    assert steps["2.bn"] == "branch sum (bfloat16, float16 from 64 MB); covariance (bfloat16 from 48 MB)"
+    assert steps["2.bn"] == "covariance (bfloat16 from 128 MB)"
     assert not any(row.joint for row in nk.explain(nk.convert(model, fuse=False)))
 
 
@@ -394,11 +397,12 @@ def test_bfloat16_training_reaches_the_same_accuracy(taken):
 @pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2"])
 def test_the_gpu_rules_save_a_quarter_of_the_memory_at_batch_256(name, use_backend, monkeypatch):
     """A few images stand for 256, with the limits on size shrunk alike. No kernel runs."""
-    from normkit._backends.triton import runtime
+    from normkit._backends.triton import runtime, verdicts
 
     def saved(model, batch):
         x, share = last(torch.randn(batch, 3, 224, 224).to(device, BF16)), batch / 256
         with monkeypatch.context() as patch:
+            patch.setattr(tuning, "CARDS", {})
             for each in joint.TUNINGS.values():
                 patch.setattr(each, "FEWEST_JOINED", 1)
             for step, limits in tuning.JOINT_LIMITS.items():
@@ -407,6 +411,7 @@ def test_the_gpu_rules_save_a_quarter_of_the_memory_at_batch_256(name, use_backe
             return saved_bytes(lambda: model(x))
 
     tuning, device = joint.triton_tuning, use_backend("triton")
+    monkeypatch.setattr(verdicts, "ENABLED", False)
     monkeypatch.setattr(runtime.Kernel, "launch", lambda *arguments: None)
     original = torchvision.models.get_model(name).to(device, BF16, memory_format=torch.channels_last)
     sizes = [(saved(model, 2), saved(model, 4)) for model in (nk.convert(copy.deepcopy(original)), original)]

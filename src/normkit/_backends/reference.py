@@ -21,11 +21,20 @@ class ReferenceBackend(NamedTuple):
     cast: Callable[[Values, Values], Values]  # (array, dtype)
     in_float64: bool  # otherwise, in the kernels' type of arithmetic
 
+    def statistics_bytes(self, job: Job) -> int:
+        return job.statistics_bytes
+
     def bit_bytes(self, job: Job, threads: int) -> int:
         return (job.layout.size + 7) // 8
 
     def kernels(self, job: Job, threads: int, backward: bool) -> "ReferenceKernels":
         return ReferenceKernels(job, self)
+
+
+def for_tensors(torch: ModuleType) -> ReferenceBackend:
+    return ReferenceBackend(
+        xp=torch, flat=lambda dense: dense.as_strided((dense.numel(),), (1,)), cast=torch.Tensor.to, in_float64=False
+    )
 
 
 class _Standardized(NamedTuple):
@@ -53,9 +62,6 @@ class ReferenceKernels:
             counted = None if mask is None else viewed(mask, 1, 1, layout.span)
             yield part.blocks, counted, [viewed(array, layout.groups, layout.members, layout.span) for array in arrays]
 
-    def _planes(self, statistics: Values) -> Values:
-        return statistics.view(self.xp.float64).reshape(-1, self.job.layout.blocks, self.job.layout.groups)
-
     def _per_statistic(self, plane: Values, blocks: slice) -> Values:
         return self.cast(plane[blocks][:, None, :, None, None], self.real)
 
@@ -69,7 +75,8 @@ class ReferenceKernels:
         spread = moments.variance + job.eps if job.from_running else formulas.spread(xp, job, moments)
         scale, offset = 1 / xp.sqrt(spread), xp.zeros_like(spread)
         if job.extended and not job.from_running:
-            scale, offset = scale * self._planes(statistics)[GAIN], self._planes(statistics)[OFFSET]
+            stored = formulas.planes_in(xp, job, statistics)
+            scale, offset = scale * stored[GAIN], stored[OFFSET]
         planes = (moments.mean, moments.mean - self.cast(moments.mean, self.real), scale, offset)
         centre, rest, scale, offset = (self._per_statistic(plane, blocks) for plane in planes)
         centred = only_counted(xp, self.cast(x, self.real) - centre - rest, counted)
@@ -102,7 +109,10 @@ class ReferenceKernels:
         if exchange is not None:
             exchange()
         if job.extended and not job.from_running:
-            running, planes = Running(call.running_mean, call.running_var, call.renorm), self._planes(statistics)
+            running, planes = (
+                Running(call.running_mean, call.running_var, call.renorm),
+                formulas.planes_in(xp, job, statistics),
+            )
             if job.has_running:
                 running = Running(
                     self.cast(running.mean, xp.float64), self.cast(running.variance, xp.float64), call.renorm

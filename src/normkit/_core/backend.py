@@ -40,6 +40,9 @@ class Kernels(Protocol[Array]):
 
 
 class Backend(Protocol[Array]):
+    def statistics_bytes(self, job: Job) -> int:
+        """At least `job.statistics_bytes`. Unless the job is by rows, the buffer starts with those planes."""
+
     def bit_bytes(self, job: Job, threads: int) -> int:
         """The room for a job's gate bits. It must not depend on the order of axes, and sizes may be symbolic."""
 
@@ -102,6 +105,10 @@ class JointBackend(Protocol[Array]):
 
 class Unavailable(Exception):
     """No kernel can serve this job, so the formulas must."""
+
+
+class NotYet(Unavailable):
+    """A kernel may serve a later call like this one, so nothing is to be remembered."""
 
 
 _warned: set[str] = set()

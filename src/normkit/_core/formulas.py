@@ -101,10 +101,13 @@ def input_gradient(
     return dx_hat - through_statistics / xp.clip(batch.counts, 1, None)
 
 
+def planes_in(xp: ModuleType, job: Job, statistics: Values) -> Values:
+    """A view of shape (planes, blocks, groups), of the bytes that a forward pass fills."""
+    return statistics[: job.statistics_bytes].view(xp.float64).reshape(-1, job.layout.blocks, job.layout.groups)
+
+
 def moments_in(xp: ModuleType, job: Job, statistics: Values) -> Moments:
-    """Views of shape (blocks, groups), of the bytes that a forward pass has filled."""
-    layout = job.layout
-    planes = statistics.view(xp.float64).reshape(-1, layout.blocks, layout.groups)
+    layout, planes = job.layout, planes_in(xp, job, statistics)
     if job.extended:
         return Moments(planes[COUNT], planes[MEAN], planes[VARIANCE])
     counts = xp.full_like(planes[MEAN], layout.rows * layout.members * layout.span)

@@ -13,6 +13,7 @@ from normkit._core.settings import Norm
 # Planes of the float64 statistics that a forward pass leaves for its backward pass. The last three
 # exist only where `Job.extended`; x_hat is corrected to `x_hat * GAIN + OFFSET`.
 MEAN, VARIANCE, COUNT, GAIN, OFFSET = range(5)
+ITEM_SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 
 
 class Layout(NamedTuple):

@@ -41,6 +41,9 @@ class CpuBackend(NamedTuple, Generic[Array]):
     from_numpy: Callable[[np.ndarray], Array]
     team: Team
 
+    def statistics_bytes(self, job: Job) -> int:
+        return job.statistics_bytes
+
     def bit_bytes(self, job: Job, threads: int) -> int:
         return (job.layout.size + threads * BIT_SLACK) // 8 + 1
 

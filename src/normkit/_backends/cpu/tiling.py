@@ -6,9 +6,7 @@ from typing import NamedTuple
 from normkit._backends.cpu import tuning
 from normkit._backends.cpu.machine import AVX, LANES
 from normkit._core.call import Job
-from normkit._core.layout import Layout
-
-ITEM_SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
+from normkit._core.layout import ITEM_SIZES, Layout
 
 
 class Tiling(NamedTuple):

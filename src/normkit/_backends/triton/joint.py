@@ -1,14 +1,15 @@
 """The joint steps on a GPU: their buffers, grids and launches."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from normkit._backends.triton import runtime, tuning
+from normkit._backends.triton import runtime
 from normkit._backends.triton.kernels import pointwise, pooling
-from normkit._backends.triton.plan import ceil, float_bits, power_of_two
+from normkit._backends.triton.plan import float_bits
+from normkit._backends.triton.tiling import ceil, power_of_two
 from normkit._core.backend import PointwiseInputs
 from normkit._core.call import Job
 from normkit._core.layout import Window
@@ -16,40 +17,31 @@ from normkit._core.layout import Window
 _TILE, _STEP, _FEW, _SOME = (size.value for size in (pointwise.TILE, pointwise.STEP, pointwise.FEW, pointwise.SOME))
 _LONGEST_SUM = 1 << 14  # rows; sums in float32 lose a little at every step
 _POOLING_TILE = 2048
+_WARPS, _MOST_REGISTERS = 8, 128
 _KEPT = ("pivot", "moments", "table", "weighted_covariance", "folded")
-
-
-class TritonJointBackend(NamedTuple):
-    device: torch.device
-
-    def pointwise(self, job: Job, inputs: int) -> "TritonPointwise":
-        return TritonPointwise(job, inputs, self.device)
-
-    def pool(self, window: Window, dtype: str) -> "TritonPool":
-        return TritonPool(window, dtype)
 
 
 def _launch(function: Any, programs: int, variant: object, **arguments: Tensor | int | None) -> None:
     """A kernel's arrays come before its integers."""
-    given = [arguments[name] for name in function.arg_names[:-1]]
-    arrays, integers = [v for v in given if not isinstance(v, int)], [v for v in given if isinstance(v, int)]
-    assert arrays[0] is not None
+    names = [name for name in function.arg_names[:-1] if not isinstance(arguments[name], int)]
+    arrays: list[Any] = [arguments[name] for name in names]
+    integers: list[Any] = [arguments[name] for name in function.arg_names[len(names) : -1]]
     dtypes = tuple([(arrays[0] if array is None else array).dtype for array in arrays])
-    kernel = runtime.kernel_for(function, (variant,), 8, arrays[0].device, dtypes)
-    kernel.launch(programs, arrays, runtime.aligned_addresses(arrays), integers)
+    kernel = runtime.kernel_for(function, (variant,), dtypes, arrays[0].device, _WARPS, _MOST_REGISTERS)
+    kernel.launch(programs, *runtime.aligned(arrays, names), integers)
 
 
 class TritonPointwise:
-    def __init__(self, job: Job, inputs: int, device: torch.device) -> None:
+    def __init__(self, job: Job, inputs: int, programs: int, wide: bool) -> None:
         self.job, self.inputs, self.outputs, self.rows = job, inputs, job.layout.channels, job.layout.rows
-        self.programs = tuning.PROGRAMS_A_MULTIPROCESSOR * runtime.multiprocessors(device)
+        self.programs = programs
         self.narrow = min(max(power_of_two(inputs), 16), _TILE)
         self.plain = pointwise.Variant(
             inputs=inputs,
             outputs=self.outputs,
             narrow=self.narrow,
             stages=3 if inputs <= _STEP else 2,  # more would not fit the 99 KB of shared memory on smaller cards
-            wide=job.layout.size >= tuning.WIDE_FROM,
+            wide=wide,
             interpreted=runtime.INTERPRETED,
         )
         self.activated = self.plain._replace(activation=job.activation or "", uses_bits=job.keeps_bits)
@@ -106,7 +98,7 @@ class TritonPointwise:
 class TritonPool:
     choice_dtype = "int8"
 
-    def __init__(self, window: Window, dtype: str) -> None:
+    def __init__(self, window: Window, dtype: str, wide: bool) -> None:
         self.window, tile_channels = window, min(power_of_two(window.channels), 64)
         self.variant = pooling.Variant(
             channels=window.channels,
@@ -116,7 +108,7 @@ class TritonPool:
             tile_positions=_POOLING_TILE // tile_channels,
             tile_channels=tile_channels,
             double=dtype == "float64",
-            wide=window.images * window.channels * window.height * window.width >= tuning.WIDE_FROM,
+            wide=wide,
         )
 
     def _run(self, function: Any, tiled: Tensor, **arrays: Tensor) -> None:

@@ -1,17 +1,54 @@
-"""Every constant that was chosen for speed."""
+"""Every constant that was chosen for speed. `cards.json` has what `make gpu` measured, by architecture."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
 
 from normkit._core.backend import Limit
 
-PROGRAMS_A_MULTIPROCESSOR = 2  # as many as its registers hold
-TILE_BYTES = 8192
-TILES_A_REDUCER = 4  # at least, before a unit is split among programs
-LONGEST_WHOLE_ROW = 8192
-WIDE_FROM = 1 << 30  # elements; leaves room for the lanes past the end of a tile
+
+class Tuning(NamedTuple):
+    """The defaults are estimates."""
+
+    programs_a_multiprocessor: int = 2  # of 8 warps, in a launch that reduces
+    most_registers: int = 128
+    tile_bytes: int = 8192
+    tiles_a_reducer: int = 4  # at least, before a strip is split among programs
+    tiles_a_writer: int = 8  # enough to repay the loading of coefficients
+    warps: int = 8
+    stages: int = 3  # tiles in flight in a loop
+    fan: int = 32  # partial results that one program merges
+    longest_whole_row: int = 8192
+    forward_row_elements: int = 32  # the most that a thread holds
+    backward_row_elements: int = 20
+    wide_from: int = 1 << 30  # elements; leaves room for the lanes past the end of a tile
+
+
+CARDS: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("cards.json").read_text("utf-8"))
+DEFAULTS = Tuning()
 
 FEWEST_JOINED = 1 << 24  # elements; no joint step runs below this, which spares small calls the other tests
+# Where no card has shown that a step pays, it runs only if it saves memory, on tensors that hide its host time.
 JOINT_LIMITS: dict[str, dict[str, Limit]] = {
-    "covariance": {"bfloat16": Limit(48 << 20, most_inputs=256)},
+    "covariance": {"bfloat16": Limit(128 << 20, most_inputs=256)},
     "pooling": dict.fromkeys(("bfloat16", "float16"), Limit(128 << 20)),
-    "scaled weights": dict.fromkeys(("float32", "bfloat16", "float16"), Limit(64 << 20)),
-    "branch sum": dict.fromkeys(("bfloat16", "float16"), Limit(64 << 20)),
+    "scaled weights": dict.fromkeys(("float32", "bfloat16", "float16"), Limit(128 << 20)),
+    "branch sum": {},
 }
+
+
+@functools.cache
+def architecture(device: torch.device) -> str:
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else "interpreter"
+
+
+def tuning_for(device: torch.device) -> Tuning:
+    return DEFAULTS._replace(**CARDS.get(architecture(device), {}).get("tuning", {}))
+
+
+def joint_limits(step: str, device: torch.device) -> dict[str, Limit]:
+    measured = CARDS.get(architecture(device), {}).get("joint", {}).get(step)
+    return JOINT_LIMITS[step] if measured is None else {dtype: Limit(*limit) for dtype, limit in measured.items()}

@@ -17,7 +17,10 @@ from normkit.torch._run.spec import Spec, contiguous, spec_of
 
 
 def joint_backend(device: torch.device, threads: int) -> JointBackend[Tensor]:
-    return triton.joint_backend(device) if on_triton(device) else cpu_joint.CpuJointBackend(CPU.team, threads)
+    """For a device whose limits admit a step, which one without kernels does not."""
+    backend = triton.backend(device) if on_triton(device) else cpu_joint.CpuJointBackend(CPU.team, threads)
+    assert backend is not None
+    return backend
 
 
 def image_like(x: Tensor, channels: int = 0, size: tuple[int, ...] = (), dtype: torch.dtype | None = None) -> Spec:

@@ -43,8 +43,9 @@ class Fusion(Protocol):
 
 
 def _limits(step: str, device: torch.device) -> dict[str, Limit]:
-    tuning = triton_tuning if on_triton(device) else cpu_tuning
-    return {} if backend_for(device) is None else tuning.JOINT_LIMITS[step]
+    if backend_for(device) is None:
+        return {}
+    return triton_tuning.joint_limits(step, device) if on_triton(device) else cpu_tuning.JOINT_LIMITS[step]
 
 
 def describe(step: Fusion, site: Site) -> str:

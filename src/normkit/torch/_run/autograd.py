@@ -142,7 +142,7 @@ class DifferentiablePlan(Plan, Step):
         moments = formulas.moments_in(torch, job, saved.statistics)
         mean, variance = moments.mean, moments.variance
         if job.renorm or job.single_uses_running:
-            planes = saved.statistics.view(torch.float64).view(-1, *mean.shape)
+            planes = formulas.planes_in(torch, job, saved.statistics)
             std = (variance + job.eps).sqrt() / planes[GAIN]
             mean, variance = mean - planes[OFFSET] * std, std * std - job.eps
         mask = None if saved.mask is None else saved.mask.permute(layout.inverse(self.order))

@@ -8,13 +8,11 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from normkit._backends import triton
+from normkit._backends import reference, triton
 from normkit._backends.cpu.plan import CpuBackend
 from normkit._backends.cpu.threads import OpenMPTeam, Team, own_team
-from normkit._backends.reference import ReferenceBackend
 from normkit._core import settings
 from normkit._core.backend import Backend
-from normkit._core.call import Job
 from normkit.torch._compat import private
 
 Allocate: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]  # (shape, strides, dtype)
@@ -34,9 +32,7 @@ def _pytorchs_team() -> Team:
 
 
 CPU = CpuBackend(address=Tensor.data_ptr, from_numpy=torch.from_numpy, team=_pytorchs_team())
-REFERENCE = ReferenceBackend(
-    xp=torch, flat=lambda dense: dense.as_strided((dense.numel(),), (1,)), cast=Tensor.to, in_float64=False
-)
+REFERENCE = reference.for_tensors(torch)
 
 
 def on_triton(device: torch.device) -> bool:
@@ -51,9 +47,9 @@ def backend_for(device: torch.device) -> Backend[Tensor] | None:
     return CPU if kind == "cpu" and settings.BACKEND == "auto" else triton.backend(device)
 
 
-def bit_bytes(job: Job, device: torch.device, threads: int) -> int:
-    """The same whichever serves in the end, the device's kernels or the formulas."""
-    return (backend_for(device) or REFERENCE).bit_bytes(job, threads)
+def sizer(device: torch.device) -> Backend[Tensor]:
+    """Who gives the sizes of buffers, which must be the same should the formulas serve in the kernels' place."""
+    return backend_for(device) or REFERENCE
 
 
 def _empty_on_huge_pages(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from normkit._core import cache
-from normkit._core.backend import Unavailable
+from normkit._core.backend import NotYet, Unavailable
 from normkit._core.call import ARRAYS, Call, getter, present
 from normkit.torch._compat import private
 from normkit.torch._run.autograd import DifferentiablePlan
@@ -32,20 +32,21 @@ def _state_is_writable(call: Call[Tensor]) -> bool:
     return dense and mean.dtype == variance.dtype
 
 
-def _plan(call: Call[Tensor], threads: int, differentiable: bool, insists: bool) -> Plan | None:
+def _plan(call: Call[Tensor], threads: int, differentiable: bool, insists: bool) -> tuple[Plan | None, bool]:
+    """And whether later calls may have the same answer."""
     x, residual = call.x, call.residual
     if widened_by_autocast(call.norm, x) or (residual is not None and residual.dtype != x.dtype):
-        return None
+        return None, True
     if not _state_is_writable(call):
-        return None
-    backend = backend_for(x.device) if threads and x.numel() else None
+        return None, True
+    backend, lasts = backend_for(x.device) if threads and x.numel() else None, True
     kind = DifferentiablePlan if differentiable else Plan
     try:
         if backend is not None:
-            return kind(call, backend, threads)
-    except Unavailable:
-        pass
-    return kind(call, REFERENCE, threads) if insists or call.group is not None else None
+            return kind(call, backend, threads), True
+    except Unavailable as error:
+        lasts = not isinstance(error, NotYet)
+    return kind(call, REFERENCE, threads) if insists or call.group is not None else None, lasts
 
 
 def prepare(call: Call[Tensor], threads: int, insists: bool = False) -> Plan | None:
@@ -69,8 +70,9 @@ def prepare(call: Call[Tensor], threads: int, insists: bool = False) -> Plan | N
             return None
         check_call(call)
         differentiable = insists or (_grad_enabled() and any(map(_requires_grad, tensors)))
-        plan, needed = _plan(call, threads, differentiable, insists), reaches(tensors)
-        cache.remember(key, (arrays, ((private.matcher(*tensors), needed, plan), *known[: _MOST_PLANS_A_KEY - 1])))
+        (plan, lasts), needed = _plan(call, threads, differentiable, insists), reaches(tensors)
+        if lasts:
+            cache.remember(key, (arrays, ((private.matcher(*tensors), needed, plan), *known[: _MOST_PLANS_A_KEY - 1])))
     check_memory(tensors, needed)
     if plan is not None and plan.arranges:
         plan.arrange(call)

@@ -14,9 +14,9 @@ from normkit._core.call import Call, Gradients, Job, Saved, job_for, saved_by
 from normkit._core.settings import Norm
 from normkit.torch._compat import private
 from normkit.torch._run import plain
-from normkit.torch._run.backends import backend_for, bit_bytes
+from normkit.torch._run.backends import backend_for, sizer
 from normkit.torch._run.cache import prepare
-from normkit.torch._run.checks import real_dtype
+from normkit.torch._run.checks import DTYPE_NAMES, real_dtype
 from normkit.torch._run.plan import Plan
 
 # Below this many elements, the compiler's own code costs less than a call into Python.
@@ -52,7 +52,8 @@ def _norm(*, threads: int, shape: Sequence[int], **fields: Any) -> Norm:
 
 def _job(call: Call[Tensor]) -> Job:
     """What depends on it here does not depend on the order of axes."""
-    return job_for(call, layout.layout_of(call.norm, call.x.shape, range(call.x.dim())))
+    view = layout.layout_of(call.norm, call.x.shape, range(call.x.dim()))
+    return job_for(call, view, dtype=DTYPE_NAMES[call.x.dtype])
 
 
 def _prepared(call: Call[Tensor], threads: int) -> Plan:
@@ -83,8 +84,8 @@ def _forward(*tensors: Any, **settings: Any) -> list[Tensor]:
 
 def _forward_shapes(*tensors: Any, **settings: Any) -> list[Tensor]:
     call = _forward_call(*tensors, **settings)
-    job = _job(call)
-    sizes = (job.statistics_bytes, bit_bytes(job, call.x.device, settings["threads"]) if job.keeps_bits else 0)
+    job, backend = _job(call), sizer(call.x.device)
+    sizes = (backend.statistics_bytes(job), backend.bit_bytes(job, settings["threads"]) if job.keeps_bits else 0)
     state = [torch.empty_like(t) for t in (call.running_mean, call.running_var, call.counter) if t is not None]
     return [torch.empty_like(call.x), *(call.x.new_empty(size, dtype=torch.uint8) for size in sizes), *state]
 

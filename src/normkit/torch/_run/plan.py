@@ -13,7 +13,7 @@ from normkit._core.backend import Backend
 from normkit._core.call import Call, Saved, getter, job_for, present
 from normkit.torch._compat import private
 from normkit.torch._run import plain, sync
-from normkit.torch._run.backends import allocator, bit_bytes
+from normkit.torch._run.backends import REFERENCE, allocator, sizer
 from normkit.torch._run.checks import DTYPE_NAMES, check_mask_values, check_momentum, real_dtype
 from normkit.torch._run.spec import Spec, check_memory, contiguous, reaches
 
@@ -65,9 +65,10 @@ class Plan:
             running_dtype=DTYPE_NAMES[real if call.running_mean is None else call.running_mean.dtype],
         )
         self.kernels = backend.kernels(job, threads, backward=self.differentiable)
-        self.statistics_shape = (job.statistics_bytes,)
+        sizes = sizer(device) if backend is REFERENCE else backend
+        self.statistics_shape = (sizes.statistics_bytes(job),)
         self.needs_statistics = call.group is not None or not self.kernels.has_room_for_statistics
-        self.bits_shape = (bit_bytes(job, device, threads),) if job.keeps_bits and self.differentiable else None
+        self.bits_shape = (sizes.bit_bytes(job, threads),) if job.keeps_bits and self.differentiable else None
         self.empty, self.empty_large = allocator(backend, device), allocator(backend, device, x.nbytes)
 
     def arrange(self, call: Call[Tensor]) -> None:
@@ -116,8 +117,10 @@ class Plan:
 
     def track(self, call: Call[Tensor], statistics: Tensor | None = None) -> Tensor:
         """A forward pass without its output: updates the running statistics from x's, or from those given."""
-        measures, spec = statistics is None, contiguous(self.statistics_shape, _BYTE, self.x.device)
-        statistics = self.empty(spec.shape, spec.strides, _BYTE) if statistics is None else spec.restored(statistics)
+        measures, given = statistics is None, contiguous((self.job.statistics_bytes,), _BYTE, self.x.device)
+        statistics = (
+            self.empty(self.statistics_shape, _ONE_STEP, _BYTE) if statistics is None else given.restored(statistics)
+        )
         self.kernels.track(call, statistics=statistics, measures=measures, updates=call.updates and self._updates(call))
         return statistics
 

@@ -7,34 +7,38 @@ import triton.language as tl
 
 
 class Variant(NamedTuple):
-    """What a kernel is compiled for."""
+    """What a kernel is compiled for. A step that does not read a field leaves it at its default."""
 
-    backward: bool
     double: bool  # float64 arithmetic, not float32
     wide: bool  # 64-bit offsets
-    activation: str
-    adds_residual: bool
-    uses_bits: bool
-    writes_dresidual: bool
-    masked: bool
-    centred: bool
-    from_running: bool
+    backward: bool
     extended: bool
-    has_gamma: bool
-    has_beta: bool
     has_running: bool
-    # The tile.
-    channels_last: bool
-    packs_channels: bool  # a byte of gate bits holds eight channels, not eight positions
-    whole_rows: bool
-    vector: int  # the contiguous axis is a multiple of this
-    positions: int
-    channels: int
-    stages: int  # tiles in flight in a loop
+    activation: str = ""
+    adds_residual: bool = False
+    uses_bits: bool = False
+    writes_dresidual: bool = False
+    masked: bool = False
+    centred: bool = True
+    from_running: bool = False
+    has_gamma: bool = False
+    has_beta: bool = False
+    # The fields of `tiling.Tile`.
+    positions: int = 1
+    channels: int = 1
+    vector: int = 1
+    stages: int = 1
+    channels_last: bool = False
+    packs_channels: bool = False
+    folded: bool = False
+    grouped: bool = False
+    one_pass: bool = False
+    fan: int = 1
+    chunks: int = 0
 
 
 class Call(NamedTuple):
-    """Arrays that a call lacks are given as `x`, and never touched."""
+    """Arrays that a call lacks are null, and never touched."""
 
     x: Any
     out: Any  # y, or dx
@@ -60,26 +64,26 @@ class Call(NamedTuple):
     eps: Any
     negative_slope: Any
     blocks: Any
-    rows: Any
+    rows: Any  # of `fold` rows each
     extra_rows: Any
     groups: Any
     members: Any
     span: Any
-    channels: Any
-    unit: Any  # channels that one program reduces: whole groups
-    splits: Any  # programs that share those channels' positions
+    fold: Any  # rows that lie side by side, so that they fill whole tiles
+    unit: Any  # columns that are finished together: whole groups
+    splits: Any  # programs that share a strip of columns
     share: Any  # positions for each of them
-    finishers: Any  # programs of the second launch that only finish
+    stretch: Any  # positions for each program that only writes
+    channels: Any  # columns: `fold` times the channels
 
 
-_FIRST_INTEGER = Call._fields.index("steps")
-ARRAYS = Call._fields[:_FIRST_INTEGER]
-INTEGERS = [name for name in Call._fields[_FIRST_INTEGER:] if name != "channels"]
+ARRAYS, INTEGERS = Call._fields[: Call._fields.index("steps")], Call._fields[Call._fields.index("steps") : -1]
+WRITTEN_STATE = ("running_mean", "running_var", "counter")  # for which no aligned copy could stand in
 
 # Bits of `steps`.
-WRITE = tl.constexpr(1)  # the first launch goes on to write
+WRITE = tl.constexpr(1)  # a launch of one pass goes on to write
 FINISH = tl.constexpr(2)  # update the running statistics, or write the parameters' gradients
-CORRECT = tl.constexpr(4)
+HAS_BITS = tl.constexpr(4)
 COUNTS_BATCHES = tl.constexpr(8)
 WANTS_DGAMMA = tl.constexpr(16)
 WANTS_DBETA = tl.constexpr(32)
@@ -123,6 +127,15 @@ def index(value, V: tl.constexpr):
 def number(bits):
     """Numbers travel as their bits, because Triton would round a float argument to float32."""
     return bits.to(tl.int64).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def real_number(bits, V: tl.constexpr):
+    """One that travels in the type of the arithmetic."""
+    if V.double:
+        return number(bits)
+    else:
+        return bits.to(tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit

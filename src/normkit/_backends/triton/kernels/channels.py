@@ -1,43 +1,44 @@
 """The steps for norms whose gamma is per channel, in either layout.
 
-A tile is positions by channels, with the contiguous axis last. A position counts through a block's
-rows and span. The first launch reduces: the last program to finish a unit of groups merges that
-unit's partial results, in a fixed order. The second launch writes.
+A tile is positions by columns, with the contiguous axis last. A position counts through a block's rows and
+span. A column is a channel, or with folded rows one of its copies. The first launch reduces, and the second writes.
 """
 
 import triton
 import triton.language as tl
 
-from normkit._backends.triton.kernels.call import CORRECT, FINISH, WRITE, has, index, multiple, only_if, real
+from normkit._backends.triton.kernels.call import HAS_BITS, WRITE, has, index, multiple, only_if, real
 from normkit._backends.triton.kernels.elements import (
     Place,
-    add_moments,
-    merge_lanes,
     read,
     read_gradient,
     with_affine,
     write_gradient,
     write_output,
 )
+from normkit._backends.triton.kernels.merging import (
+    arrives_last,
+    finish_unit,
+    merge_splits,
+    statistic_sums,
+    store_partials,
+)
 from normkit._backends.triton.kernels.statistics import (
-    COUNT,
-    MERGE_COLUMNS,
-    MERGE_ROWS,
-    correct,
-    count_of,
+    INVERSE_SPREAD,
+    REST,
+    WEIGHT,
     gradient_line,
-    join,
     parameters,
-    plane_of,
     running_moments,
     standardizer,
     store_moments,
-    stored_moments,
-    sum_parameter_gradients,
-    update_running,
+    store_standardizer,
+    stored_standardizer,
+    table_of,
 )
 
-TILES_A_WRITER = tl.constexpr(8)  # enough to repay the loading of coefficients
+# A pivot this many variances from the mean costs digits, so the sums are taken again around the mean.
+_FAR = tl.constexpr(64)
 
 
 @triton.jit
@@ -115,19 +116,7 @@ def _place(call, block, start, end, first_channel, end_channel, V: tl.constexpr)
         else:
             byte_offsets += channel * tl.cdiv(_positions_in(call, block), 8) + byte
         bytes_inside = (byte * 8 < end) & valid
-    return Place(offsets, inside, keep & valid, byte_offsets, bytes_inside), keep
-
-
-@triton.jit
-def _partials(call, plane, block, split, channel):
-    line = (call.blocks.to(tl.int64) * plane + block) * call.splits + split
-    return call.partials + line * call.channels + channel
-
-
-@triton.jit
-def _statistic_sums(call, statistic):
-    """Each statistic's two gradient sums lie after the partials' four planes."""
-    return _partials(call, 4, 0, 0, 0) + 2 * statistic
+    return Place(offsets, inside, keep & valid, byte_offsets, only_if(has(call, HAS_BITS), bytes_inside)), keep
 
 
 @triton.jit
@@ -155,35 +144,42 @@ def _find_moments(call, block, split, start, end, first_channel, end_channel, V:
     nearby, present = _place(call, block, sample, end, first_channel, end_channel, V)
     distances = tl.where(nearby.counted, read(call.x, nearby, V) - pivot, 0)
     pivot += tl.sum(distances, AXIS, keep_dims=True) / tl.maximum(tl.sum(real(present, V)), 1)
-    counts = _along_positions(real(tl.full((V.positions,), 0, tl.int32), V), V)
-    means = counts + tl.zeros_like(pivot)
-    squares = means
-    for position in tl.range(start, end, V.positions, num_stages=V.stages):
-        place, keep = _place(call, block, position, end, first_channel, end_channel, V)
-        counts, means, squares = add_moments(call, place, pivot, keep, counts, means, squares, V)
-    count, mean, m2 = merge_lanes(counts, means, squares, AXIS)
-    tl.store(_partials(call, 0, block, split, channel), count + tl.zeros_like(mean), valid)
-    tl.store(_partials(call, 1, block, split, channel), pivot, valid)
-    tl.store(_partials(call, 2, block, split, channel), mean, valid)
-    tl.store(_partials(call, 3, block, split, channel), m2, valid)
+    count, offset, variance = real(tl.maximum(end - start, 0), V), tl.zeros_like(pivot), tl.zeros_like(pivot)
+    attempts = 2
+    while attempts > 0:
+        pivot += offset
+        counts = _along_positions(real(tl.full((V.positions,), 0, tl.int32), V), V)
+        sums = counts + tl.zeros_like(pivot)
+        squares = sums
+        for position in tl.range(start, end, V.positions, num_stages=V.stages):
+            place, keep = _place(call, block, position, end, first_channel, end_channel, V)
+            distance = tl.where(keep, read(call.x, place, V) - pivot, 0)
+            sums += distance
+            squares += distance * distance
+            if V.masked:
+                counts += real(keep, V)
+        if V.masked:
+            count = tl.sum(counts)
+        offset = tl.sum(sums, AXIS, keep_dims=True) / tl.maximum(count, 1)
+        mean_square = tl.sum(squares, AXIS, keep_dims=True) / tl.maximum(count, 1)
+        variance = mean_square - offset * offset
+        attempts = tl.where(tl.max((mean_square > variance * _FAR).to(tl.int32)) > 0, attempts - 1, 0)
+    planes = (count + tl.zeros_like(pivot), pivot, offset, tl.where(variance < 0, 0, variance))
+    store_partials(call, block, split, channel, valid, planes)
 
 
 @triton.jit
-def _coefficients(call, block, channel, valid, V: tl.constexpr):
-    statistic = block * call.groups + channel // call.members
-    if V.from_running and not V.backward:
-        mean, variance = running_moments(call, statistic, valid)
-    else:
-        mean, variance = stored_moments(call, statistic, valid)
-    centre, scale, shift = standardizer(call, statistic, valid, mean, variance, V)
-    return statistic, mean, variance, centre, scale, shift
+def _channel_and_statistic(call, block, column, V: tl.constexpr):
+    channel = column % (call.groups * call.members) if V.folded else column
+    return channel, block * call.groups + (channel // call.members if V.grouped else channel)
 
 
 @triton.jit
 def _find_gradient_sums(call, block, split, start, end, first_channel, end_channel, V: tl.constexpr):
     AXIS: tl.constexpr = 0 if V.channels_last else 1
-    channel, valid = _channel_tile(first_channel, end_channel, V)
-    _statistic, _mean, _variance, centre, scale, shift = _coefficients(call, block, channel, valid, V)
+    column, valid = _channel_tile(first_channel, end_channel, V)
+    channel, statistic = _channel_and_statistic(call, block, column, V)
+    centre, scale, shift = stored_standardizer(call, statistic, valid, V)
     gamma, beta = parameters(call, channel, valid, V)
     z_scale, z_shift = with_affine(scale, shift, gamma, beta)
     plain = _along_positions(real(tl.full((V.positions,), 0, tl.int32), V), V) + tl.zeros_like(centre)
@@ -196,69 +192,39 @@ def _find_gradient_sums(call, block, split, start, end, first_channel, end_chann
     dbeta, weighted = tl.sum(plain, AXIS, keep_dims=True), tl.sum(products, AXIS, keep_dims=True)
     # An empty statistic with eps = 0 has an infinite scale.
     dgamma = tl.where((dbeta == 0) & (weighted == 0), 0, weighted * scale + dbeta * shift)
-    tl.store(_partials(call, 0, block, split, channel), dbeta, valid)
-    tl.store(_partials(call, 1, block, split, channel), dgamma, valid)
-    tl.store(_partials(call, 2, block, split, channel), gamma * dbeta, valid)
-    tl.store(_partials(call, 3, block, split, channel), gamma * weighted, valid)
-
-
-@triton.jit
-def _gathered(call, plane, block, group, valid, top):
-    """One plane's partial results for some groups, from all their splits and members."""
-    part = top + tl.arange(0, MERGE_ROWS)[:, None]
-    addresses = _partials(call, plane, block, part // call.members, group[None, :] * call.members + part % call.members)
-    present = (part < call.splits * call.members) & valid[None, :]
-    # Other programs wrote these, so the first-level cache may be stale.
-    return tl.load(addresses, present, 0.0, cache_modifier=".cg").to(tl.float64)
-
-
-@triton.jit
-def _merge(call, block, first_group, end_group, V: tl.constexpr):
-    for start in range(first_group, end_group, MERGE_COLUMNS):
-        group = start + tl.arange(0, MERGE_COLUMNS)
-        valid, statistic = group < end_group, block * call.groups + group
-        if V.backward:
-            plain = tl.zeros((MERGE_ROWS, MERGE_COLUMNS), tl.float64)
-            products = plain
-            for top in range(0, call.splits * call.members, MERGE_ROWS):
-                plain += _gathered(call, 2, block, group, valid, top)
-                products += _gathered(call, 3, block, group, valid, top)
-            tl.store(_statistic_sums(call, statistic), real(tl.sum(plain, 0), V), valid)
-            tl.store(_statistic_sums(call, statistic) + 1, real(tl.sum(products, 0), V), valid)
-        else:
-            # Each lane sums around the first mean it meets. Lanes are joined once, after the loop.
-            counts = tl.zeros((MERGE_ROWS, MERGE_COLUMNS), tl.float64)
-            pivots, sums, squares = counts, counts, counts
-            for top in range(0, call.splits * call.members, MERGE_ROWS):
-                more = _gathered(call, 0, block, group, valid, top)
-                means = _gathered(call, 1, block, group, valid, top) + _gathered(call, 2, block, group, valid, top)
-                pivots = tl.where(counts == 0, means, pivots)
-                distance = tl.where(more > 0, means - pivots, 0)
-                counts += more
-                sums += more * distance
-                squares += _gathered(call, 3, block, group, valid, top) + more * distance * distance
-            steps, zero = sums / tl.maximum(counts, 1), tl.zeros((MERGE_COLUMNS,), tl.float64)
-            count, mean, m2 = join(zero, zero, zero, counts, pivots + steps, squares - sums * steps)
-            variance = m2 / tl.maximum(count, 1)
-            store_moments(call, statistic, valid, mean, variance)
-            if V.extended:
-                tl.store(plane_of(call, COUNT) + statistic, count, valid)
-                if has(call, CORRECT):
-                    correct(call, statistic, valid, count, mean, variance, V)
+    store_partials(call, block, split, column, valid, (dbeta, dgamma, gamma * dbeta, gamma * weighted))
 
 
 @triton.jit
 def _write(call, block, start, end, first_channel, end_channel, V: tl.constexpr):
-    channel, valid = _channel_tile(first_channel, end_channel, V)
-    statistic, mean, variance, centre, scale, shift = _coefficients(call, block, channel, valid, V)
+    column, valid = _channel_tile(first_channel, end_channel, V)
+    channel, statistic = _channel_and_statistic(call, block, column, V)
+    if V.from_running and not V.backward:
+        mean, variance = running_moments(call, statistic, valid)
+        centre, rest, scale = standardizer(call, mean, variance, V)
+        shift = -rest * scale if mean.dtype == tl.float64 else rest
+        if start == 0:
+            # The backward pass must see these values, whatever becomes of the running statistics.
+            own = valid & (column == channel)
+            store_standardizer(call, statistic, own, centre, scale, shift, V)
+            if mean.dtype != tl.float64:
+                store_moments(call, statistic, own, mean.to(tl.float32), variance.to(tl.float32))
+            else:
+                store_moments(call, statistic, own, mean, variance)
+    else:
+        centre, scale, shift = stored_standardizer(call, statistic, valid, V)
     gamma, beta = parameters(call, channel, valid, V)
     z_scale, z_shift = with_affine(scale, shift, gamma, beta)
     slope, intercept = scale, scale
     if V.backward and not V.from_running:
-        plain = tl.load(_statistic_sums(call, statistic), valid, 0.0)
-        products = tl.load(_statistic_sums(call, statistic) + 1, valid, 0.0)
-        count = count_of(call, statistic, valid, V)
-        slope, intercept = gradient_line(call, count, mean, variance, scale, plain, products, V)
+        slope, intercept = gradient_line(
+            tl.load(table_of(call, REST, V) + statistic, valid, 0.0),
+            tl.load(table_of(call, WEIGHT, V) + statistic, valid, 0.0),
+            tl.load(table_of(call, INVERSE_SPREAD, V) + statistic, valid, 0.0),
+            tl.load(statistic_sums(call, statistic), valid, 0.0),
+            tl.load(statistic_sums(call, statistic) + 1, valid, 0.0),
+            V,
+        )
     for position in tl.range(start, end, V.positions, num_stages=V.stages):
         place, _keep = _place(call, block, position, end, first_channel, end_channel, V)
         if V.backward:
@@ -269,68 +235,59 @@ def _write(call, block, start, end, first_channel, end_channel, V: tl.constexpr)
 
 
 @triton.jit
-def _finish(call, first, end, stride, V: tl.constexpr):
+def _reduce_strip(call, block, split, start, end, first_channel, end_channel, V: tl.constexpr):
     if V.backward:
-        sum_parameter_gradients(call, call.blocks * call.splits, first, end, stride, V)
-    elif V.from_running:
-        # The backward pass must see these values, whatever becomes of the running statistics.
-        for start in range(first, end, stride):
-            group = start + tl.arange(0, MERGE_COLUMNS)
-            mean, variance = running_moments(call, group, group < end)
-            store_moments(call, group, group < end, mean, variance)
-    elif V.has_running:
-        update_running(call, first, end, stride, first == 0, V)
+        _find_gradient_sums(call, block, split, start, end, first_channel, end_channel, V)
+    else:
+        _find_moments(call, block, split, start, end, first_channel, end_channel, V)
+
+
+@triton.jit
+def _reduce_and_write_unit(call, V: tl.constexpr):
+    """One program has all positions of a unit, and writes it while it is in cache."""
+    program, units = index(tl.program_id(0), V), tl.cdiv(call.channels, call.unit)
+    block, first, start = program // units, program % units * call.unit, program * 0
+    end_channel, end = tl.minimum(first + call.unit, call.channels), _positions_in(call, block)
+    for channel in range(first, end_channel, V.channels):
+        _reduce_strip(call, block, 0, start, end, channel, end_channel, V)
+    tl.debug_barrier()
+    finish_unit(call, block, first, end_channel, V)
+    if has(call, WRITE):
+        tl.debug_barrier()
+        for channel in range(first, end_channel, V.channels):
+            _write(call, block, start, end, channel, end_channel, V)
+
+
+@triton.jit
+def _reduce_share(call, V: tl.constexpr):
+    """Each program has a share of one strip's positions."""
+    program, strips = index(tl.program_id(0), V), tl.cdiv(call.channels, V.channels)
+    strip, split, block = program % strips, program // strips % call.splits, program // strips // call.splits
+    start, column = split * call.share, strip * V.channels
+    end = tl.minimum(start + call.share, _positions_in(call, block))
+    _reduce_strip(call, block, split, start, end, column, call.channels, V)
+    tickets = call.tickets + block * strips * call.splits
+    if merge_splits(call, block, split, column, tickets + strip * call.splits, V):
+        first = column // call.unit * call.unit
+        end_column = tl.minimum(first + call.unit, call.channels)
+        # No node has the ticket of a strip's first split.
+        if arrives_last(tickets + first // V.channels * call.splits, tl.cdiv(end_column - first, V.channels)):
+            finish_unit(call, block, first, end_column, V)
 
 
 @triton.jit
 def reduce(call, V: tl.constexpr):
-    program, units = index(tl.program_id(0), V), tl.cdiv(call.channels, call.unit)
-    unit, split, block = program % units, program // units % call.splits, program // units // call.splits
-    first_channel = unit * call.unit
-    end_channel = tl.minimum(first_channel + call.unit, call.channels)
-    start = split * call.share
-    end = tl.minimum(start + call.share, _positions_in(call, block))
-    for channel in range(first_channel, end_channel, V.channels):
-        if V.backward:
-            _find_gradient_sums(call, block, split, start, end, channel, end_channel, V)
-        else:
-            _find_moments(call, block, split, start, end, channel, end_channel, V)
-    tl.debug_barrier()
-    last = call.splits == 1
-    if call.splits > 1:
-        ticket = call.tickets + block * units + unit
-        last = tl.atomic_add(ticket, 1) == call.splits - 1
-        if last:
-            tl.store(ticket, 0)
-    if last:
-        _merge(call, block, first_channel // call.members, end_channel // call.members, V)
-    if has(call, WRITE):
-        tl.debug_barrier()
-        for channel in range(first_channel, end_channel, V.channels):
-            _write(call, block, start, end, channel, end_channel, V)
-        if has(call, FINISH):
-            _finish(call, first_channel, end_channel, MERGE_COLUMNS, V)
+    if V.one_pass:
+        _reduce_and_write_unit(call, V)
+    else:
+        _reduce_share(call, V)
 
 
 @triton.jit
 def write(call, V: tl.constexpr):
-    program = index(tl.program_id(0), V)
-    if program < call.finishers:
-        _finish(call, program * MERGE_COLUMNS, call.channels, call.finishers * MERGE_COLUMNS, V)
-    else:
-        # Backwards: what the first launch read last is still in the second-level cache.
-        program = index(tl.num_programs(0), V) - 1 - program
-        stretch: tl.constexpr = V.positions * TILES_A_WRITER
-        tiles, stretches = (tl.cdiv(call.channels, V.channels), tl.cdiv(_positions_in(call, call.blocks - 1), stretch))
-        block, start = program // tiles // stretches, program // tiles % stretches * stretch
-        end = tl.minimum(start + stretch, _positions_in(call, block))
-        _write(call, block, start, end, program % tiles * V.channels, call.channels, V)
-
-
-@triton.jit
-def correct_shared(call, V: tl.constexpr):
-    """`correct`, once the ranks have exchanged their moments."""
-    statistic = index(tl.program_id(0), V) * MERGE_COLUMNS + tl.arange(0, MERGE_COLUMNS)
-    valid = statistic < call.groups
-    mean, variance = stored_moments(call, statistic, valid)
-    correct(call, statistic, valid, count_of(call, statistic, valid, V), mean, variance, V)
+    # Backwards: what the first launch read last is still in the second-level cache.
+    program = index(tl.num_programs(0), V) - 1 - index(tl.program_id(0), V)
+    strips, stretches = tl.cdiv(call.channels, V.channels), tl.cdiv(_positions_in(call, call.blocks - 1), call.stretch)
+    block, start = program // strips // stretches, program // strips % stretches * call.stretch
+    end = tl.minimum(start + call.stretch, _positions_in(call, block))
+    _write(call, block, start, end, program % strips * V.channels, call.channels, V)

@@ -58,24 +58,6 @@ def _unpack(packed, V: tl.constexpr):
 
 
 @triton.jit
-def add_moments(call, place, pivot, keep, counts, means, squares, V: tl.constexpr):
-    """Welford's update in every lane, on the distance from a pivot, so a large mean cancels nothing."""
-    distance = tl.where(keep, read(call.x, place, V) - pivot, means)
-    counts += real(keep, V)
-    step = distance - means
-    means += step * (1 / tl.maximum(counts, 1))
-    return counts, means, squares + step * (distance - means)
-
-
-@triton.jit
-def merge_lanes(counts, means, squares, AXIS: tl.constexpr):
-    """Count, mean and M2 along an axis, which stays with size 1."""
-    count = tl.sum(counts, AXIS, keep_dims=True)
-    mean = tl.sum(counts * means, AXIS, keep_dims=True) / tl.maximum(count, 1)
-    return count, mean, tl.sum(squares + counts * (means - mean) * (means - mean), AXIS, keep_dims=True)
-
-
-@triton.jit
 def with_affine(scale, shift, gamma, beta):
     """From x_hat's coefficients to z's."""
     scale, gamma = tl.broadcast(scale, gamma)
@@ -84,7 +66,7 @@ def with_affine(scale, shift, gamma, beta):
 
 
 @triton.jit
-def _before_activation(call, place, centred, scale, shift, V: tl.constexpr):
+def before_activation(call, place, centred, scale, shift, V: tl.constexpr):
     z = tl.fma(centred, tl.broadcast_to(scale, centred.shape), tl.broadcast_to(shift, centred.shape))
     if V.adds_residual:
         z += read(call.residual, place, V)
@@ -93,7 +75,7 @@ def _before_activation(call, place, centred, scale, shift, V: tl.constexpr):
 
 @triton.jit
 def write_output(call, place, centre, scale, shift, V: tl.constexpr):
-    finish_output(call, place, _before_activation(call, place, read(call.x, place, V) - centre, scale, shift, V), V)
+    finish_output(call, place, before_activation(call, place, read(call.x, place, V) - centre, scale, shift, V), V)
 
 
 @triton.jit
@@ -118,7 +100,7 @@ def gradient_of_z(call, place, z, dy, V: tl.constexpr):
 def read_gradient(call, place, centre, scale, shift, V: tl.constexpr):
     """dz and x - centre, both 0 wherever the position does not count."""
     centred = tl.where(place.counted, read(call.x, place, V) - centre, 0)
-    z = _before_activation(call, place, centred, scale, shift, V)
+    z = before_activation(call, place, centred, scale, shift, V)
     return tl.where(place.counted, gradient_of_z(call, place, z, read(call.dy, place, V), V), 0), centred
 
 

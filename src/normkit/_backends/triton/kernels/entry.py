@@ -3,33 +3,37 @@
 import triton
 import triton.language as tl
 
-from normkit._backends.triton.kernels import channels
+from normkit._backends.triton.kernels import channels, merging
 from normkit._backends.triton.kernels import rows as by_rows
-from normkit._backends.triton.kernels.call import INTEGERS, Call, index, number
+from normkit._backends.triton.kernels.call import INTEGERS, WRITTEN_STATE, Call, index, number, real_number
 
 
-@triton.jit(do_not_specialize=INTEGERS)
+@triton.jit(do_not_specialize=list(INTEGERS), do_not_specialize_on_alignment=list(WRITTEN_STATE))
 def normkit_kernel(
     x, out, residual, mask, bits, gamma, beta, statistics, running_mean, running_var, counter,
     dy, dresidual, dgamma, dbeta, partials, tickets,
     steps: tl.int64, momentum: tl.int64, r_max: tl.int64, d_max: tl.int64, eps: tl.int64, negative_slope: tl.int64,
     blocks: tl.int64, rows: tl.int64, extra_rows: tl.int64, groups: tl.int64, members: tl.int64, span: tl.int64,
-    unit: tl.int64, splits: tl.int64, share: tl.int64, finishers: tl.int64,
+    fold: tl.int64, unit: tl.int64, splits: tl.int64, share: tl.int64, stretch: tl.int64,
     STEP: tl.constexpr, V: tl.constexpr,
 ):  # fmt: skip
     call = Call(
-        x, out, residual, mask, bits, gamma, beta, statistics.to(tl.pointer_type(tl.float64)),
-        running_mean, running_var, counter, dy, dresidual, dgamma, dbeta, partials, tickets,
-        steps.to(tl.int32), number(momentum), number(r_max), number(d_max), number(eps), number(negative_slope),
+        x, out, residual, mask, bits, gamma, beta, statistics, running_mean, running_var, counter,
+        dy, dresidual, dgamma, dbeta, partials, tickets,
+        steps.to(tl.int32), number(momentum), number(r_max), number(d_max),
+        real_number(eps, V), real_number(negative_slope, V),
         index(blocks, V), index(rows, V), index(extra_rows, V), index(groups, V), index(members, V), index(span, V),
-        index(groups, V) * index(members, V), index(unit, V), index(splits, V), index(share, V), index(finishers, V),
+        index(fold, V), index(unit, V), index(splits, V), index(share, V), index(stretch, V),
+        index(groups, V) * index(members, V) * index(fold, V),
     )  # fmt: skip
     if STEP == "reduce":
         channels.reduce(call, V)
     elif STEP == "write":
         channels.write(call, V)
-    elif STEP == "correct_shared":
-        channels.correct_shared(call, V)
+    elif STEP == "publish":
+        merging.publish_shared(call, V)
+    elif STEP == "finish":
+        merging.finish(call, V)
     elif STEP == "rows_forward":
         by_rows.forward(call, V)
     elif STEP == "sum_long_rows":

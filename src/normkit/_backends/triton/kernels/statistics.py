@@ -1,14 +1,18 @@
-"""The work done once per statistic or channel. `statistic` and `channel` are tensors of indices."""
+"""The work done once per statistic or channel. `statistic` and `channel` are tensors of indices.
+
+float64 is used here alone, as many cards run it 64 times slower. After the float64 planes lies a table in the
+type of the arithmetic, and that is all that the programs which stream data read.
+"""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from normkit._backends.triton.kernels.call import (
-    AVERAGED,
     COUNTS_BATCHES,
     RENORM,
     SINGLE_USES_RUNNING,
-    UNBIASED,
     WANTS_DBETA,
     WANTS_DGAMMA,
     has,
@@ -19,13 +23,30 @@ from normkit._core import layout
 MEAN, VARIANCE, COUNT, GAIN, OFFSET = (
     tl.constexpr(plane) for plane in (layout.MEAN, layout.VARIANCE, layout.COUNT, layout.GAIN, layout.OFFSET)
 )
-# The tile in which partial results are merged.
-MERGE_ROWS, MERGE_COLUMNS = tl.constexpr(16), tl.constexpr(64)
+# Planes of the table. x_hat = (x - CENTRE) * SCALE + SHIFT, where CENTRE + REST is the mean.
+# WEIGHT is -SCALE / count, or 0 where no gradient flows through the statistics.
+CENTRE, SCALE, SHIFT, REST, WEIGHT, INVERSE_SPREAD = (tl.constexpr(plane) for plane in range(6))
+TABLE_PLANES = 6
+
+
+class Moments(NamedTuple):
+    """The mean is pivot + offset, which keeps its digits in float32."""
+
+    count: Any
+    pivot: Any
+    offset: Any
+    variance: Any
 
 
 @triton.jit
 def plane_of(call, plane):
-    return call.statistics + call.blocks.to(tl.int64) * call.groups * plane
+    return call.statistics.to(tl.pointer_type(tl.float64)) + call.blocks.to(tl.int64) * call.groups * plane
+
+
+@triton.jit
+def table_of(call, plane, V: tl.constexpr):
+    start = plane_of(call, 5 if V.extended else 2).to(call.partials.dtype)
+    return start + call.blocks.to(tl.int64) * call.groups * plane
 
 
 @triton.jit
@@ -34,7 +55,7 @@ def count_of(call, statistic, valid, V: tl.constexpr):
         return tl.load(plane_of(call, COUNT) + statistic, valid, 0.0)
     else:
         rows = call.rows + tl.where(statistic >= (call.blocks - 1) * call.groups, call.extra_rows, 0)
-        return tl.where(valid, (rows * call.members * call.span).to(tl.float64), 0)
+        return tl.where(valid, (rows.to(tl.int64) * call.fold * call.members * call.span).to(tl.float64), 0)
 
 
 @triton.jit
@@ -50,8 +71,8 @@ def parameters(call, channel, valid, V: tl.constexpr):
 
 @triton.jit
 def running_moments(call, group, valid):
-    mean, variance = tl.load(call.running_mean + group, valid, 0.0), tl.load(call.running_var + group, valid, 1.0)
-    return mean.to(tl.float64), variance.to(tl.float64)
+    """In the type that they are stored in."""
+    return tl.load(call.running_mean + group, valid, 0.0), tl.load(call.running_var + group, valid, 1.0)
 
 
 @triton.jit
@@ -67,98 +88,111 @@ def stored_moments(call, statistic, valid):
 
 
 @triton.jit
-def correct(call, statistic, valid, count, mean, variance, V: tl.constexpr):
+def standardizer(call, mean, variance, V: tl.constexpr):
+    """The centre, the rest of the mean, and 1 / std."""
+    centre = real(mean, V)
+    rest = tl.zeros_like(centre)
+    if mean.dtype == tl.float64:
+        rest = real(mean - centre.to(tl.float64), V)
+    return centre, rest, 1 / tl.sqrt(real(variance, V) + call.eps)
+
+
+@triton.jit
+def store_standardizer(call, statistic, valid, centre, scale, shift, V: tl.constexpr):
+    tl.store(table_of(call, CENTRE, V) + statistic, centre, valid)
+    tl.store(table_of(call, SCALE, V) + statistic, scale, valid)
+    tl.store(table_of(call, SHIFT, V) + statistic, shift, valid)
+
+
+@triton.jit
+def stored_standardizer(call, statistic, valid, V: tl.constexpr):
+    centre = tl.load(table_of(call, CENTRE, V) + statistic, valid, 0.0)
+    scale = tl.load(table_of(call, SCALE, V) + statistic, valid, 0.0)
+    return centre, scale, tl.load(table_of(call, SHIFT, V) + statistic, valid, 0.0)
+
+
+@triton.jit
+def _correct(call, statistic, valid, single, mean, variance, V: tl.constexpr):
     """Renorm's r and d. Unclipped, they give the running statistics, which a single value uses."""
     gain, offset = tl.zeros_like(mean) + 1, tl.zeros_like(mean)
     if V.has_running:
         running_mean, running_var = running_moments(call, statistic % call.groups, valid)
-        running_std = tl.sqrt(running_var + call.eps)
-        r, d = tl.sqrt(variance + call.eps) / running_std, (mean - running_mean) / running_std
+        running_std = tl.sqrt(_double(running_var) + call.eps)
+        r, d = tl.sqrt(variance + call.eps) / running_std, (mean - _double(running_mean)) / running_std
         if has(call, RENORM):
             gain = tl.where(r < 1 / call.r_max, 1 / call.r_max, tl.where(r > call.r_max, call.r_max, r))
             offset = tl.where(d < -call.d_max, -call.d_max, tl.where(d > call.d_max, call.d_max, d))
-        single = has(call, SINGLE_USES_RUNNING) & (count == 1)
         gain, offset = tl.where(single, r, gain), tl.where(single, d, offset)
     tl.store(plane_of(call, GAIN) + statistic, gain, valid)
     tl.store(plane_of(call, OFFSET) + statistic, offset, valid)
+    return real(gain, V), real(offset, V)
 
 
 @triton.jit
-def standardizer(call, statistic, valid, mean, variance, V: tl.constexpr):
-    """(centre, scale, shift) with x_hat = (x - centre) * scale + shift.
-
-    The centre is the mean rounded to the type of the arithmetic. The shift restores the rest.
-    """
-    centre = real(mean, V)
-    scale = 1 / tl.sqrt(real(variance, V) + real(call.eps, V))
-    offset = tl.zeros_like(centre)
-    if V.extended and not V.from_running:
-        scale *= real(tl.load(plane_of(call, GAIN) + statistic, valid, 1.0), V)
-        offset = real(tl.load(plane_of(call, OFFSET) + statistic, valid, 0.0), V)
-    return centre, scale, tl.fma(real(centre.to(tl.float64) - mean, V), scale, offset)
+def publish(call, statistic, valid, count, mean, variance, V: tl.constexpr):
+    """Fills the table from the batch's moments, which are in float64."""
+    centre, rest, inverse_std = standardizer(call, mean, variance, V)
+    scale, offset, single = inverse_std, tl.zeros_like(centre), has(call, SINGLE_USES_RUNNING) & (count == 1)
+    if V.extended:
+        gain, offset = _correct(call, statistic, valid, single, mean, variance, V)
+        scale *= gain
+    store_standardizer(call, statistic, valid, centre, scale, offset - rest * scale, V)
+    constant = (count == 0) | single
+    tl.store(table_of(call, REST, V) + statistic, rest, valid)
+    tl.store(
+        table_of(call, WEIGHT, V) + statistic, tl.where(constant, 0, -scale / tl.maximum(real(count, V), 1)), valid
+    )
+    tl.store(table_of(call, INVERSE_SPREAD, V) + statistic, tl.where(constant, 0, inverse_std * inverse_std), valid)
 
 
 @triton.jit
-def gradient_line(call, count, mean, variance, scale, plain, products, V: tl.constexpr):
+def gradient_line(rest, weight, inverse_spread, plain, products, V: tl.constexpr):
     """The slope and intercept of dx in x - centre, from sum(gamma dz) and sum(gamma dz (x - centre))."""
-    rest = real(mean - real(mean, V).to(tl.float64), V)
-    constant = (count == 0) | (has(call, SINGLE_USES_RUNNING) & (count == 1))
-    weight = -scale / tl.maximum(real(count, V), 1)
-    slope = weight * (products - rest * plain) / (real(variance, V) + real(call.eps, V))
-    intercept = tl.zeros_like(slope)
     if V.centred:
-        intercept = weight * plain - rest * slope
-    return tl.where(constant, 0, slope), tl.where(constant, 0, intercept)
+        slope = weight * (products - rest * plain) * inverse_spread
+        return slope, weight * plain - rest * slope
+    else:
+        return weight * products * inverse_spread, tl.zeros_like(products)
 
 
 @triton.jit
-def join(count, mean, m2, counts, means, m2s):
-    """Add the sets listed on axis 0 to the one so far (Chan, Golub and LeVeque's update)."""
-    total = count + tl.sum(counts, 0)
-    # Around one of the means, so that equal means give exactly that mean.
-    largest = tl.max(tl.where(counts > 0, means, -float("inf")), 0)
-    pivot = tl.where(count > 0, mean, tl.where(total > 0, largest, 0))
-    joined = pivot + tl.sum(tl.where(counts > 0, counts * (means - pivot[None, :]), 0), 0) / tl.maximum(total, 1)
-    spread = tl.where(counts > 0, m2s + counts * (means - joined[None, :]) * (means - joined[None, :]), 0)
-    return total, joined, m2 + count * (mean - joined) * (mean - joined) + tl.sum(spread, 0)
+def join(joined, sets):
+    """Adds the sets listed on axis 0 to the one so far (Chan, Golub and LeVeque's update)."""
+    count, present = joined.count + tl.sum(sets.count, 0), sets.count > 0
+    # Around one of the pivots, so that equal means give exactly that mean.
+    largest = tl.max(tl.where(present, sets.pivot, -float("inf")), 0)
+    pivot = tl.where(joined.count > 0, joined.pivot, tl.where(count > 0, largest, 0))
+    share, shares = joined.count / tl.maximum(count, 1), sets.count * (1 / tl.maximum(count, 1))[None, :]
+    offsets = tl.where(present, (sets.pivot - pivot[None, :]) + sets.offset, 0)
+    offset = share * joined.offset + tl.sum(shares * offsets, 0)
+    steps, step = offsets - offset[None, :], joined.offset - offset
+    variance = tl.sum(tl.where(present, shares * (sets.variance + steps * steps), 0), 0)
+    return Moments(count, pivot, offset, variance + tl.where(share > 0, share * (joined.variance + step * step), 0))
 
 
 @triton.jit
-def update_running(call, first, end, stride, counts_batch, V: tl.constexpr):
-    """For the channels from `first` to `end`, in tiles `stride` apart."""
-    weight = call.momentum
-    if weight < 0:
-        weight = 1 / (tl.load(call.counter).to(tl.float64) + 1)
-    informative = first < 0
-    for start in range(first, end, stride):
-        group = start + tl.arange(0, MERGE_COLUMNS)
-        valid = group < end
-        count = tl.zeros((MERGE_COLUMNS,), tl.float64)
-        mean, m2 = count, count
-        for top in range(0, call.blocks, MERGE_ROWS):
-            block = top + tl.arange(0, MERGE_ROWS)[:, None]
-            statistic, present = block * call.groups + group[None, :], (block < call.blocks) & valid[None, :]
-            counts = count_of(call, statistic, present, V)
-            means, variances = stored_moments(call, statistic, present)
-            if has(call, AVERAGED):
-                count += tl.sum((counts > 1).to(tl.float64), 0)
-                mean += tl.sum(tl.where(counts > 1, means, 0), 0)
-                m2 += tl.sum(tl.where(counts > 1, variances * counts / tl.maximum(counts - 1, 1), 0), 0)
-            else:
-                count, mean, m2 = join(count, mean, m2, counts, means, variances * counts)
-        usable = count > tl.where(has(call, AVERAGED), 0, 1)
-        mean = tl.where(has(call, AVERAGED), mean / tl.maximum(count, 1), mean)
-        variance = m2 / tl.maximum(count - tl.where(has(call, UNBIASED) & ~has(call, AVERAGED), 1, 0), 1)
-        old_mean, old_variance = running_moments(call, group, valid)
-        tl.debug_barrier()  # several threads hold each value, and all must read before one writes
-        mean = _as_stored(call.running_mean, (1 - weight) * old_mean + weight * mean)
-        variance = _as_stored(call.running_var, (1 - weight) * old_variance + weight * variance)
-        finite = (tl.abs(mean.to(tl.float64)) < float("inf")) & (variance.to(tl.float64) < float("inf"))
-        tl.store(call.running_mean + group, mean, valid & usable & finite)
-        tl.store(call.running_var + group, variance, valid & usable & finite)
-        informative = tl.max((valid & usable).to(tl.int32), 0) > 0
-    if counts_batch & informative & has(call, COUNTS_BATCHES):
+def blend(call, group, usable, mean, variance, weight):
+    """Updates the running statistics of the `usable` channels."""
+    old_mean, old_variance = running_moments(call, group, usable)
+    tl.debug_barrier()  # several threads hold each value, and all must read before one writes
+    mean = _as_stored(call.running_mean, (1 - weight) * _double(old_mean) + weight * mean)
+    variance = _as_stored(call.running_var, (1 - weight) * _double(old_variance) + weight * variance)
+    finite = (tl.abs(_double(mean)) < float("inf")) & (_double(variance) < float("inf"))
+    tl.store(call.running_mean + group, mean, usable & finite)
+    tl.store(call.running_var + group, variance, usable & finite)
+
+
+@triton.jit
+def count_batch(call, usable):
+    if has(call, COUNTS_BATCHES) & (tl.max(usable.to(tl.int32), 0) > 0):
         tl.atomic_add(call.counter, 1)
+
+
+@triton.jit
+def _double(values):
+    if values.dtype != tl.float64:
+        values = values.to(tl.float32).to(tl.float64)
+    return values
 
 
 @triton.jit
@@ -174,20 +208,3 @@ def store_parameter_gradients(call, channel, valid, dbeta, dgamma):
         tl.store(call.dbeta + channel, _as_stored(call.dbeta, dbeta), valid)
     if has(call, WANTS_DGAMMA):
         tl.store(call.dgamma + channel, _as_stored(call.dgamma, dgamma), valid)
-
-
-@triton.jit
-def sum_parameter_gradients(call, lines, first, end, stride, V: tl.constexpr):
-    """Add up the first two planes of the partials, each of `lines` lines of channels, in a fixed order."""
-    plane = lines.to(tl.int64) * call.channels
-    for start in range(first, end, stride):
-        channel = start + tl.arange(0, MERGE_COLUMNS)
-        dbeta = tl.zeros((MERGE_ROWS, MERGE_COLUMNS), tl.float64)
-        dgamma = dbeta
-        for top in range(0, lines, MERGE_ROWS):
-            line = top + tl.arange(0, MERGE_ROWS)[:, None]
-            addresses = call.partials + line.to(tl.int64) * call.channels + channel[None, :]
-            present = (line < lines) & (channel < end)[None, :]
-            dbeta += tl.load(addresses, present, 0.0).to(tl.float64)
-            dgamma += tl.load(addresses + plane, present, 0.0).to(tl.float64)
-        store_parameter_gradients(call, channel, channel < end, tl.sum(dbeta, 0), tl.sum(dgamma, 0))
