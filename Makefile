@@ -31,15 +31,12 @@ bench: .venv/bench
 	$(BIN)/python benchmarks/layers.py interfaces --turns 31 --peers --json build/interfaces.json
 	$(BIN)/python benchmarks/chart.py build/*.json --out docs/images/speed.png
 
-# With the Python at hand, which must have PyTorch, Triton, Numba, torchvision and pytest-xdist. Installs nothing.
-gpu: export PYTHONPATH := src
+# With the Python at hand, which must have PyTorch, Triton, Numba, torchvision, scikit-learn, tabulate and pytest-xdist.
+# It installs nothing. ARGS may name stages, or say --rehearse to run them all without a GPU.
+OUT ?= build/gpu
+gpu: export PYTHONPATH := src:benchmarks:tests
 gpu:
-	$(PYTHON) -m pytest -q -n 12 tests/test_gpu.py tests/test_properties.py tests/test_faults.py tests/test_joint.py \
-		-k '(triton or gpu) and not past_32'
-	$(PYTHON) -m pytest -q tests/test_gpu.py -k past_32
-	$(PYTHON) benchmarks/layers.py gpu --turns 5 --compile '\+.*(56×56|768) bfloat16'
-	$(PYTHON) benchmarks/features.py host options
-	$(PYTHON) benchmarks/networks.py training joint
+	$(PYTHON) -m gpu --out '$(OUT)' $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -21,7 +21,7 @@ import normkit.torch as nk
 from normkit._cli.timing import environment, race
 
 
-def measure(case: Case, device: str, compiled: bool, with_peers: bool, turns: int) -> dict[str, float]:
+def rivals(case: Case, device: str, compiled: bool, with_peers: bool) -> dict[str, Callable[[], Any]]:
     backward = case.mode != "infer"
     x, dy = case.tensor(device, case.sliced).requires_grad_(backward), case.tensor(device)
     residual = case.tensor(device).requires_grad_(backward) if case.residual else None
@@ -37,23 +37,28 @@ def measure(case: Case, device: str, compiled: bool, with_peers: bool, turns: in
     if case.interface == "function":
         our_call, their_call = case.function(nk.functional, ours), case.function(torch.nn.functional, theirs)
     source, target = torch.empty_like(dy).copy_(x.detach()), torch.empty_like(dy)
-    rivals = {
+    steps = {
         "normkit": step(ours, lambda x, residual: our_call(x, activation=case.activation, residual=residual)),
         "eager": step(theirs, case.in_pytorch(their_call)),
         "floor": lambda: (target.copy_(source), backward and torch.add(source, dy, out=target)),
     }
     if case.interface == "numpy":
         layer, arrays = case.numpy_layer().train(case.mode == "train"), (x.detach().numpy(), dy.numpy())
-        rivals["normkit"] = lambda: (layer(arrays[0]), backward and layer.backward(arrays[1]))
+        steps["normkit"] = lambda: (layer(arrays[0]), backward and layer.backward(arrays[1]))
         if with_peers:
-            rivals["JAX"] = peers.in_jax(case, *arrays)
+            steps["JAX"] = peers.in_jax(case, *arrays)
     if with_peers and not backward and case.interface == "layer":
-        rivals["ONNX Runtime"] = peers.in_onnx_runtime(theirs, x)
+        steps["ONNX Runtime"] = peers.in_onnx_runtime(theirs, x)
     if compiled:
         torch.compiler.reset()
-        rivals["compile"] = step(theirs, torch.compile(case.in_pytorch(their_call), dynamic=False))
-    with torch.set_grad_enabled(backward):
-        return race(rivals, torch.device(device), range(turns))
+        steps["compile"] = step(theirs, torch.compile(case.in_pytorch(their_call), dynamic=False))
+    return steps
+
+
+def measure(case: Case, device: str, compiled: bool, with_peers: bool, turns: int) -> dict[str, float]:
+    steps = rivals(case, device, compiled, with_peers)
+    with torch.set_grad_enabled(case.mode != "infer"):
+        return race(steps, torch.device(device), range(turns))
 
 
 def main() -> None:
@@ -69,7 +74,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the results here")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    numba.set_num_threads(options.threads)
+    numba.config.NUMBA_NUM_THREADS = options.threads  # setting Numba's count would start its pool
     torch.backends.cudnn.benchmark = True
     machine, results = environment(torch.device(options.device)), {}
     print(machine)

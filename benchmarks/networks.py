@@ -14,10 +14,10 @@ from torch import nn
 from torch.fx.experimental.optimization import fuse
 
 import normkit.torch as nk
+from normkit._backends.cpu.tuning import JOINT_LIMITS
 from normkit._cli.bench import saved_bytes
-from normkit.torch._tools.batches import tensors_in
-from normkit.torch._fusions import rules
 from normkit._cli.timing import race
+from normkit.torch._tools.batches import tensors_in
 
 ON_GPU = DEVICE.type == "cuda"
 
@@ -45,34 +45,26 @@ def network(name: str, batch: int) -> tuple[nn.Module, tuple[torch.Tensor]]:
 
 
 def training() -> None:
-    """A step in channels last; on a GPU under bfloat16 autocast, with peak memory."""
-    gpu_cases = [("resnet50", 256), ("resnet50", 64), ("resnet50", 32), ("mobilenet_v2", 256)]
-    for name, batch in gpu_cases if ON_GPU else [("resnet50", 8), ("mobilenet_v2", 16)]:
+    """A step in channels last."""
+    for name, batch in [("resnet50", 8), ("mobilenet_v2", 16)]:
         model, inputs = network(name, batch)
-        models = {"normkit": converted(model), "eager": model}
-        if (name, batch) == gpu_cases[0]:
-            models["compile"] = torch.compile(copy.deepcopy(model))
-        rivals = {label: step(rival, inputs, True) for label, rival in models.items()}
+        rivals = {"normkit": step(converted(model), inputs, True), "eager": step(model, inputs, True)}
         show(f"{name}, batch {batch}", race(rivals, DEVICE, range(9)))
-        for label, run in rivals.items() if ON_GPU else ():
-            torch.cuda.reset_peak_memory_stats()
-            run()
-            print(f"    {label}: peak {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB")
 
 
 def joint() -> None:
-    """A converted model with every joint step, beside the same without one, and without any."""
-    everything = dict(rules.LIMITS)
+    """A converted model with every joint step, beside the same without one, and without any. On the CPU."""
+    everything = dict(JOINT_LIMITS)
 
     def without(run: Callable[[], None], *steps: str) -> Callable[[], None]:
         def limited() -> None:
-            rules.LIMITS.update({name: {} if name in steps else limits for name, limits in everything.items()})
+            JOINT_LIMITS.update({name: {} if name in steps else limits for name, limits in everything.items()})
             run()
-            rules.LIMITS.update(everything)
+            JOINT_LIMITS.update(everything)
 
         return limited
 
-    batch = 256 if ON_GPU else 16
+    batch = 16
     for name, frozen in [("resnet50", False), ("mobilenet_v2", False), ("resnet18", False), ("resnet50", True)]:
         model, inputs = network(name, batch)
         model = nk.freeze(nk.recalibrate(model, [inputs])) if frozen else model
