@@ -279,7 +279,7 @@ class InstanceNorm(Tracking):
         call.updates, call.momentum = mean is not None and not norm.from_running, self.momentum or 0.0
         return call
 
-    def _normalize(self, call: Call[Tensor]) -> Tensor:  # type: ignore[override]
+    def _normalize(self, call: Call[Tensor]) -> Tensor:
         if call.x.dim() == self._batched_rank:
             return normalize(call)
         residual, mask = [t.unsqueeze(0) if isinstance(t, Tensor) else t for t in (call.residual, call.mask)]

@@ -150,7 +150,8 @@ kernel_for = functools.cache(Kernel)
 
 def rehearse(run: Callable[[], object]) -> set[Kernel]:
     """The kernels that `run` would launch."""
-    _rehearsal.kernels = kernels = set()
+    kernels: set[Kernel] = set()
+    _rehearsal.kernels = kernels
     try:
         run()
     finally:

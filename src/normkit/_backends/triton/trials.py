@@ -172,7 +172,7 @@ class PointwiseTrial(NamedTuple):
         if checked:
             z = x.double() @ weight.double().T
             expected = _by_formulas(alone, call.replace(x=z.flatten()), dy.view(-1))
-            dz = expected["dx"].view(rows, -1)
+            dz = expected["dx"].view(rows, -1)  # type: ignore[union-attr]
             expected |= {
                 "dx": dz @ weight.double(),
                 "dW": dz.T @ x.double(),
