@@ -58,7 +58,7 @@ def rivals(case: Case, device: str, compiled: bool, with_peers: bool) -> dict[st
 def measure(case: Case, device: str, compiled: bool, with_peers: bool, turns: int) -> dict[str, float]:
     steps = rivals(case, device, compiled, with_peers)
     with torch.set_grad_enabled(case.mode != "infer"):
-        return race(steps, torch.device(device), range(turns))
+        return race(steps, torch.device(device), range(turns), pause=0.02 * (case.interface == "numpy"))
 
 
 def main() -> None:

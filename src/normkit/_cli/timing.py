@@ -18,10 +18,12 @@ def race(
     device: torch.device,
     turns: Iterable[object],
     repeats: int | None = None,
+    pause: float = 0.0,
 ) -> dict[str, float]:
     """The median seconds that each rival's call takes, after two calls to warm up.
 
-    Ranks that run collectives must agree on `repeats`, the calls in a turn.
+    Ranks that run collectives must agree on `repeats`, the calls in a turn. Rivals on different thread pools need
+    a `pause`, in seconds, for the last one's threads to stop spinning.
     """
 
     def seconds(call: Callable[[], object], repeats: int) -> float:
@@ -38,6 +40,9 @@ def race(
     for _ in turns:
         # In a new order each time, or one rival would always find the caches as the same other left them.
         for name, call in order.sample(list(rivals.items()), len(rivals)):
+            if pause:
+                time.sleep(pause)
+                call()
             times[name].append(seconds(call, repeats or max(1, round(_SHORTEST_TURN / estimates[name]))))
     return {name: statistics.median(values) for name, values in times.items()}
 
