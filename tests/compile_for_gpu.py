@@ -129,7 +129,7 @@ def synchronized_step():
     patch = pytest.MonkeyPatch()
     patch.setattr(joint.triton_tuning, "DEFAULTS", joint.triton_tuning.DEFAULTS._replace(wide_from=0))
     nk._run.backends.triton.backend.cache_clear()
-    patch.setattr(nk.SyncBatchNorm, "_group", lambda layer: "the only rank")
+    patch.setattr(nk._modules.calls, "sync_group", lambda layer: "the only rank")
     for name in ("share_moments", "share_sums"):
         patch.setattr(nk._run.sync, name, lambda *arguments, **keywords: None)
     nk.SyncBatchNorm(16)(torch.empty(8, 16, 24, 24, dtype=BF16, requires_grad=True)).sum().backward()

@@ -308,7 +308,7 @@ def test_subclasses():
     converted, original = pair(nn.Sequential(*layers))
     assert_same(pickle.loads(pickle.dumps(converted)), original, images())
     rows = nk.explain(converted)
-    assert isinstance(converted[0], WithRelu) and isinstance(converted[0], nk.BatchNorm2d) and rows[0].fused == "relu"
+    assert type(converted[0]) is WithRelu and rows[0].fused == "relu"
     assert "its own ghost_size" in rows[1].note and "forward of its own" in rows[2].note
     assert_same(torch.fx.symbolic_trace(converted[6:]), original[6:], images())
     with pytest.raises(ValueError, match="layer '1' cannot take these options"):
@@ -322,7 +322,7 @@ def test_lazy_layers():
 
     converted = nk.convert(make(), allow_single=True)
     assert_same(converted, make(), images())
-    assert type(converted[0]) is nk.BatchNorm2d and converted[0].allow_single and nk.explain(converted)[0].fused
+    assert type(converted[0]) is nn.BatchNorm2d and converted[0].allow_single and nk.explain(converted)[0].fused
 
 
 @pytest.mark.parametrize("eps", [0.0, 1e-5])

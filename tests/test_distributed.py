@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import normkit.torch as nk
 from normkit._core import cache, settings
+from normkit.torch._modules import calls
 
 WORLD = 3
 
@@ -141,6 +142,12 @@ def wrappers(rank):
         for ours, theirs in zip(converted.parameters(), original.parameters(), strict=True):
             assert_near(ours.grad.full_tensor() if wrap is sharded else ours.grad, theirs.grad, 1e-10, scale=1e-3)
         torch.testing.assert_close(list(converted.buffers()), list(original.buffers()))
+    built = nn.Sequential(Block())
+    built[0].bn = nk.BatchNorm2d(4)
+    for reverted in map(nk.revert, (converted, sharded(built))):
+        assert not any("normkit" in str([type(m).__mro__, list(vars(m))]) for m in reverted.modules())
+        assert not any("forward" in vars(module) for module in reverted.modules())
+        reverted(x.to(reverted[0].conv.weight.dtype)).sum().backward()
 
 
 def recalibration(rank):
@@ -174,7 +181,7 @@ def nccl(rank):
 
 def one_rank(rank):
     """A group of one is plain BatchNorm, unless it is made to share its batch."""
-    nk.SyncBatchNorm._group = lambda layer: distributed.group.WORLD if layer._synchronized else None
+    calls.sync_group = lambda layer: distributed.group.WORLD if layer._synchronized else None
     device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
     joined_batch(rank, [5], device=device, activation="relu", masked=True, options={"renorm": (1.1, 0.2)})
     joined_batch(rank, [5], device=device, dtype=torch.float32, tolerance=1e-5, options={"momentum": None})

@@ -11,6 +11,7 @@ from oracle import Problem, check, run_torch
 
 import normkit.torch as nk
 from normkit._core import backend, cache
+from normkit.torch._modules import calls
 from normkit.torch._run import sync
 
 pytest.importorskip("triton")
@@ -169,7 +170,7 @@ def test_a_first_call_during_capture_waits_for_no_trial(device, launched, monkey
 @pytest.mark.filterwarnings("ignore:normkit")
 def test_a_trial_makes_no_collective_and_a_failed_one_drops_none(faulty, device, launched, monkeypatch):
     made = []
-    monkeypatch.setattr(nk.SyncBatchNorm, "_group", lambda layer: "the only rank")
+    monkeypatch.setattr(calls, "sync_group", lambda layer: "the only rank")
     monkeypatch.setattr(sync, "distributed", Alone(made))
     launched.fault = FAULTS["wrong y"] if faulty else None
     x = torch.randn(3, 4, 5, device=device, requires_grad=True)

@@ -104,8 +104,8 @@ def test_hooks_of_every_kind_are_noticed():
 
 def test_fx_tracing_is_noticed():
     seen = []
-    torch.fx.symbolic_trace(lambda x: seen.append(private.module_calls_are_traced()) or x)
-    assert seen == [True] and not private.module_calls_are_traced()
+    torch.fx.symbolic_trace(lambda x: seen.append(private.recording()) or x)
+    assert seen == [True] and not private.recording()
 
 
 def test_constant_functions_are_marked_as_the_compiler_marks_them():

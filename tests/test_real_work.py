@@ -54,7 +54,7 @@ def small_network():
 
 class Unsteady(nn.BatchNorm2d):
     def forward(self, x):
-        return super().forward(x) * (2 if isinstance(self, nk.BatchNorm2d) else 1)
+        return super().forward(x) * (2 if hasattr(self, "ghost_size") else 1)
 
 
 def disagreeing_network():

@@ -21,14 +21,14 @@ def entries(interface):
     ]
 
 
-def assert_as_recorded(actual, expected):
+def assert_as_recorded(actual, expected, statistics_narrow=False):
     actual, expected = (
         {keystr(path): leaf for path, leaf in tree_leaves_with_path(tree)} for tree in (actual, expected)
     )
     assert list(actual) == list(expected)
     precision = next(iter(expected.values())).dtype
     for name, values in expected.items():
-        assert actual[name].dtype == values.dtype, name
+        assert actual[name].dtype == (precision if statistics_narrow and "running" in name else values.dtype), name
         assert_near(actual[name], values, TOLERANCE[precision], name)
 
 
@@ -41,7 +41,8 @@ def test_models(name, entry):
     for model in models:
         found = stored.behaviour(model)
         assert found["facts"] == entry["expected"]["facts"]
-        assert_as_recorded(found["values"], entry["expected"]["values"])
+        # A model converted today has PyTorch's types in its `state_dict`.
+        assert_as_recorded(found["values"], entry["expected"]["values"], statistics_narrow=model is not models[0])
 
 
 @pytest.mark.parametrize(("name", "entry"), entries("numpy"))

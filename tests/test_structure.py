@@ -14,7 +14,9 @@ LEVELS = [
     "torch",  # its __init__, and the tools
     "torch._convert",
     "torch._fusions",
-    "torch._layers torch.functional numpy",
+    "torch._layers numpy",
+    "torch._modules",
+    "torch.functional",
     "torch._run",
     "_backends",
     "torch._compat",

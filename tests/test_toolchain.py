@@ -81,11 +81,14 @@ def test_plain_average_compiles():
     assert (layer.running_mean, layer.num_batches_tracked) == (15, 2)
 
 
-def test_a_renorm_schedule_does_not_recompile_at_every_step():
-    layer, x = nk.BatchNorm1d(3, renorm=(1.0, 0.0)), torch.randn(8, 3) * 5
+@pytest.mark.parametrize(
+    ("make", "bounds"), [(lambda: nk.BatchNorm1d(3), tuple), (lambda: nk.convert(nn.BatchNorm1d(3)), list)]
+)
+def test_a_renorm_schedule_does_not_recompile_at_every_step(make, bounds):
+    layer, x = make(), torch.randn(8, 3) * 5
     twin, compiled = copy.deepcopy(layer), traced(layer)
     for step in range(12):
-        layer.renorm = twin.renorm = (1.1 + step / 10, 0.1 + step / 10)
+        layer.renorm = twin.renorm = bounds([1.1 + step / 10, 0.1 + step / 10])
         assert_near(compiled(x), twin(x), 1e-6)
 
 
@@ -169,10 +172,10 @@ def test_torchscript():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_quantization_says_to_revert():
+def test_quantization_of_normkits_own_layers_says_to_revert():
     from torch.ao import quantization
 
-    model = nk.convert(nn.Sequential(quantization.QuantStub(), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())).eval()
+    model = nn.Sequential(quantization.QuantStub(), nn.Conv2d(4, 4, 1), nk.BatchNorm2d(4), nn.ReLU()).eval()
     with pytest.raises(RuntimeError, match="revert"):
         quantization.fuse_modules(model, ["1", "2", "3"])
     model.qconfig = quantization.default_qconfig

@@ -5,10 +5,14 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
+_FORMAT_1 = "normkit.torch._convert.format1"
+_STILL_THERE = {"normkit.torch.functional", "normkit.torch._convert.install"}
 # Format 1. (module, name): (module, name)
 MOVED = {
     ("normkit.torch._freeze", "Frozen"): ("normkit.torch._convert.freezing", "Frozen"),
     ("normkit.torch._fold", "Folded"): ("normkit.torch._tools.fold", "Folded"),
+    ("normkit.torch._convert.install", "restore"): (_FORMAT_1, "restore"),
+    ("normkit.torch._convert.swap", "blank"): (_FORMAT_1, "blank"),
     # In the code of a module that `torch.fx` traced, which is traced again as it loads.
     ("normkit._settings", "Norm"): (__name__, "fields"),
     ("normkit.torch._operands", "Running"): (__name__, "fields"),
@@ -29,8 +33,13 @@ def finder(module: str) -> Callable[[str], object]:
 
 
 def register_modules() -> None:
-    for module in {module for module, _ in MOVED} - {"normkit.torch.functional"}:
+    for module in {module for module, _ in MOVED} - _STILL_THERE:
         vars(sys.modules.setdefault(module, ModuleType(module)))["__getattr__"] = finder(module)
+
+
+def migrate_layer(layer: object) -> None:
+    if "_stock_strides" in vars(layer):
+        importlib.import_module(_FORMAT_1).migrate_layer(layer)
 
 
 def fields(*values: object) -> tuple[object, ...]:

@@ -99,16 +99,19 @@ class Job(NamedTuple):
 
 
 def job_for(
-    call: Call[Array], layout: Layout, *, dtype: str = "", parameter_dtype: str = "", running_dtype: str = ""
-) -> Job:
-    """The formulas need no types."""
+    call: Call[Array], layout: Layout, *, dtype: str = "", parameter_dtype: str = "", running_dtype: str = "",
+    learns: bool = True,
+) -> Job:  # fmt: skip
+    """The formulas need no types. Unless the call `learns`, gamma and beta get no gradients."""
     norm, added, masked = call.norm, call.residual is not None, call.mask is not None
     activation = None if norm.activation is None else ACTIVATIONS[norm.activation]
     tracks, renorm = call.running_mean is not None, call.renorm is not None
     sync = call.group is not None and not norm.ghost_size
     may_be_single = masked or sync or layout.rows * layout.span == 1
     single_uses_running = norm.kind == "batch" and tracks and not norm.from_running and may_be_single
-    keeps_bits = activation is not None and activation.gated and (added or norm.shifts_only)
+    gated = activation is not None and activation.gated
+    keeps_input = not norm.shifts_only and (learns or not norm.from_running or not (gated or activation is None))
+    keeps_bits = gated and (added or not keeps_input)
     return Job(
         layout=layout,
         dtype=dtype,
@@ -131,7 +134,7 @@ def job_for(
         single_uses_running=single_uses_running,
         sync=sync,
         extended=masked or sync or renorm or single_uses_running,
-        keeps_input=not norm.shifts_only,
+        keeps_input=keeps_input,
         keeps_bits=keeps_bits,
         recomputes_activation=activation is not None and not keeps_bits,
         writes_dresidual=added and (activation is not None or masked) and not norm.shifts_only,

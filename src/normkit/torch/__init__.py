@@ -7,7 +7,8 @@ except ModuleNotFoundError as error:
     raise
 
 from normkit.torch import functional
-from normkit.torch._convert.api import convert, explain, revert
+from normkit.torch._convert.api import convert, revert
+from normkit.torch._convert.explain import explain
 from normkit.torch._convert.freezing import freeze, unfreeze
 from normkit.torch._layers import (
     BatchNorm1d,

@@ -28,7 +28,7 @@ class Fused(TypedDict, total=False):
     mask: Tensor | None
 
 
-def _run(
+def _normalize(
     kind: Kind,
     x: Tensor,
     weight: Tensor | None,
@@ -45,12 +45,13 @@ def _run(
     negative_slope: float = DEFAULT_SLOPE,
     residual: Tensor | None = None,
     mask: Tensor | None = None,
+    _run: Callable[[Call[Tensor]], Tensor] = normalize,
 ) -> Tensor:
     axes = (shape,) if isinstance(shape, int) else tuple(shape)
     norm = Norm(kind, eps, activation, negative_slope, from_running=not from_batch, groups=groups, shape=axes)
     call = Call(norm, x, weight, bias, residual, mask, running_mean, running_var)
     call.updates, call.momentum = bool(from_batch) and running_mean is not None, momentum
-    return normalize(call)
+    return _run(call)
 
 
 def _node(function: Callable[..., Tensor], x: Proxy, *arguments: object, **fused: object) -> Tensor:
@@ -77,7 +78,7 @@ def batch_norm(
     """Statistics per channel, over the batch and all positions."""
     if isinstance(input, Proxy):
         return _node(batch_norm, input, running_mean, running_var, weight, bias, training, momentum, eps, **fused)
-    return _run(
+    return _normalize(
         "batch", input, weight, bias, eps,
         running_mean=running_mean, running_var=running_var, from_batch=training, momentum=momentum, **fused,
     )  # fmt: skip
@@ -98,7 +99,7 @@ def instance_norm(
     if isinstance(input, Proxy):
         arguments = (running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
         return _node(instance_norm, input, *arguments, **fused)
-    return _run(
+    return _normalize(
         "instance", input, weight, bias, eps,
         running_mean=running_mean, running_var=running_var, from_batch=use_input_stats, momentum=momentum, **fused,
     )  # fmt: skip
@@ -115,7 +116,7 @@ def group_norm(
     """Statistics per sample and group of channels."""
     if isinstance(input, Proxy):
         return _node(group_norm, input, num_groups, weight, bias, eps, **fused)
-    return _run("group", input, weight, bias, eps, groups=num_groups, **fused)
+    return _normalize("group", input, weight, bias, eps, groups=num_groups, **fused)
 
 
 def layer_norm(
@@ -129,7 +130,7 @@ def layer_norm(
     """Statistics over the trailing axes."""
     if isinstance(input, Proxy):
         return _node(layer_norm, input, normalized_shape, weight, bias, eps, **fused)
-    return _run("layer", input, weight, bias, eps, shape=normalized_shape, **fused)
+    return _normalize("layer", input, weight, bias, eps, shape=normalized_shape, **fused)
 
 
 def rms_norm(
@@ -143,4 +144,4 @@ def rms_norm(
     if isinstance(input, Proxy):
         return _node(rms_norm, input, normalized_shape, weight, eps, **fused)
     eps = default_rms_eps(input) if eps is None else eps
-    return _run("rms", input, weight, None, eps, shape=normalized_shape, **fused)
+    return _normalize("rms", input, weight, None, eps, shape=normalized_shape, **fused)

@@ -14,17 +14,22 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from normkit._core.backend import warn_once
+from normkit._core.call import Call
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
 if TYPE_CHECKING:
     BatchNormBase = nn.modules.batchnorm._BatchNorm
     InstanceNormBase = nn.modules.instancenorm._InstanceNorm
+    TrackingBase = nn.modules.batchnorm._NormBase
 else:
     BatchNormBase, InstanceNormBase = nn.BatchNorm1d.__base__, nn.InstanceNorm1d.__base__
+    TrackingBase = BatchNormBase.__base__
 
-REPLICATE = "_replicate_for_data_parallel"
+# Methods of a module that PyTorch looks up on the instance. Should one go, ours is never called.
+REPLICATE, APPLY, SAVE, LOAD = "_replicate_for_data_parallel", "_apply", "_save_to_state_dict", "_load_from_state_dict"
 _MODULE_CALL = nn.Module.__call__
+_is_compiling = torch.compiler.is_compiling
 _CHECKPOINT = "torch.utils.checkpoint"
 _ORDINARY = {Tensor, nn.Parameter}
 FUNCTIONS: list[str] = []
@@ -142,8 +147,10 @@ def operations_are_watched() -> bool:
     return level >= 0 or _dispatch_modes() > 0 or transforms_active() or _tracing_state() is not None
 
 
-def module_calls_are_traced() -> bool:
-    """`torch.fx` replaces `Module.__call__` while it traces."""
+def recording() -> bool:
+    """Whether a tracer or an exporter is at work. `torch.fx` replaces `Module.__call__` while it traces."""
+    if _is_compiling():
+        return exporting()
     return nn.Module.__call__ is not _MODULE_CALL or _tracing_state() is not None
 
 
@@ -184,6 +191,26 @@ def autocast_widens(kind: str, device_type: str) -> bool:
     has_rule = _has_kernel(f"aten::{kind}_norm", f"Autocast{device_type.upper()}")
     # As PyTorch's documentation lists them.
     return device_type != "cpu" and kind in ("group", "layer") if has_rule is None else has_rule
+
+
+# Which of its own operators PyTorch would run
+
+_batch_norm_backend = _private("_C._select_batch_norm_backend", lambda *arguments: "Cudnn")
+
+
+def takes_cudnn(call: Call[Tensor]) -> bool:
+    state, norm = (call.weight, call.bias, call.running_mean, call.running_var), call.norm
+    if any(tensor is None for tensor in state[:2]):
+        return False
+    # It takes no None for the running statistics, and only their presence matters.
+    weight, bias, mean, variance = (call.weight if tensor is None else tensor for tensor in state)
+    backend = _batch_norm_backend(call.x, weight, bias, mean, variance, not norm.from_running, norm.eps)
+    return "Native" not in str(backend)
+
+
+def fuses_rms_norm(x: Tensor, weight: Tensor | None) -> bool:
+    """Whether it is one operator that saves x. Elsewhere it is a chain of them."""
+    return x.is_cuda and x.is_contiguous() and (weight is None or weight.dtype == x.dtype)
 
 
 # Autograd and checkpoints
@@ -274,6 +301,32 @@ def is_plain_call(module: nn.Module) -> bool:
     except AttributeError as error:
         _missing(f"Module.{error.name}")
         return False
+
+
+def stored_weight(layer: nn.Module) -> Tensor | None:
+    """None if it is computed, as asking for it would compute it again."""
+    return getattr(layer, "_parameters", {}).get("weight")
+
+
+def own_tensors(module: nn.Module) -> list[Tensor | None]:
+    try:
+        return [*module._parameters.values(), *module._buffers.values()]
+    except AttributeError:
+        return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+
+def is_one_sample(layer: Any, x: Tensor) -> bool:
+    """Whether an InstanceNorm's input has no batch axis."""
+    try:
+        return bool(x.dim() == layer._get_no_batch_dim())
+    except AttributeError:
+        return x.dim() == (2 if isinstance(layer, nn.InstanceNorm1d) else 3 + isinstance(layer, nn.InstanceNorm3d))
+
+
+def overrides_arithmetic(kind: type) -> bool:
+    """InstanceNorm's forward leaves it to other methods."""
+    names = ("_apply_instance_norm", "_handle_no_batch_input")
+    return any(getattr(kind, name, None) not in (None, getattr(InstanceNormBase, name, None)) for name in names)
 
 
 def weight_and_bias(layer: nn.Module, has_bias: bool = True) -> tuple[Any, Any]:

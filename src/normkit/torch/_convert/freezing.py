@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from normkit.torch._compat import private
+from normkit.torch._compat import patches, private
 from normkit.torch._run.checks import check_module
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -24,12 +24,17 @@ class Frozen:
         return self.layer
 
 
+patches.allow_in_weights_only_files(Frozen)
+
+
 def is_frozen(module: nn.Module) -> bool:
     return isinstance(module.__dict__.get("train"), Frozen)
 
 
 def forget(module: nn.Module) -> None:
+    """What was trainable is again. The mode stays."""
     if is_frozen(module):
+        _restore_parameters(module)
         del module.__dict__["train"]
 
 
@@ -70,7 +75,6 @@ def unfreeze(module: Model) -> Model:
     layer: Any
     for layer in module.modules():
         if is_frozen(layer):
-            _restore_parameters(layer)
             layer.training = layer.train.mode
             forget(layer)
     return module

@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit._core.activations import is_gated
 from normkit.torch import functional
+from normkit.torch._modules import stock, strides
+from normkit.torch._run.backends import backend_for
+from normkit.torch._run.checkpointing import kernel_threads
 
 _STATE = ("weight", "bias", "running_mean", "running_var")
 _VOCABULARY = {*_STATE, "eps", "reshape", "view", "rsqrt", "sqrt", "torch", "act", "drop"}
@@ -45,31 +49,42 @@ def _is_the_formula(forward: Any) -> bool:
     return same_shape and torch.allclose(result, expected, rtol=1e-12, atol=1e-12) and torch.equal(values, before)
 
 
-def is_frozen_class(module: nn.Module) -> bool:
-    return _is_the_formula(type(module).forward)
+def is_frozen_class(kind: Any) -> bool:
+    return _is_the_formula(kind.forward)
 
 
-def has_activation(module: nn.Module) -> bool:
-    return "act" in type(module).forward.__code__.co_names
+def has_activation(kind: Any) -> bool:
+    return "act" in kind.forward.__code__.co_names
 
 
-def fixed_eps(module: nn.Module) -> float | None:
+def fixed_eps(kind: Any) -> float | None:
     """None where it is the attribute `eps`."""
-    return None if "eps" in type(module).forward.__code__.co_names else _FIXED_EPS
+    return None if "eps" in kind.forward.__code__.co_names else _FIXED_EPS
 
 
-def fits(module: Any, x: Any) -> bool:
-    """Whether the formula's broadcasting and type promotion come to a plain BatchNorm."""
+def promoted(module: Any, x: object) -> Tensor | None:
+    """x in the formula's type. None unless its broadcasting and strides come to those of a BatchNorm."""
+    if not (stock.is_ordinary(x) and x.dim() == 4 and x.is_floating_point()):
+        return None
     state = [getattr(module, name) for name in _STATE]
-    if not (isinstance(x, Tensor) and x.dim() == 4 and x.is_floating_point()):
-        return False
-    alike = all(values.shape == x.shape[1:2] and values.dtype == state[0].dtype for values in state)
-    return alike and not (state[2].requires_grad or state[3].requires_grad)
+    if any([values.shape != x.shape[1:2] or values.dtype != state[0].dtype for values in state]):  # noqa: C419
+        return None
+    wanted = strides.of_output("batch", x)
+    if state[2].requires_grad or state[3].requires_grad or wanted.strides != x.stride() or not wanted.stable:
+        return None
+    # PyTorch's operator would save x, which the formula does not.
+    if not torch.compiler.is_compiling() and not (kernel_threads() and backend_for(x.device)):
+        return None
+    return x.to(torch.promote_types(x.dtype, state[0].dtype))
 
 
 def normalize(module: Any, eps: float, x: Tensor, **fused: Any) -> Tensor:
-    weight, bias = module.weight, module.bias
-    if weight.dtype != x.dtype:
-        dtype = torch.promote_types(x.dtype, weight.dtype)
-        weight, bias = weight.to(dtype), bias.to(dtype)
+    weight, bias, activation = module.weight.to(x.dtype), module.bias.to(x.dtype), fused.get("activation")
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        # The program may overwrite what the formula does not save, which is all but x for gamma's gradient.
+        weight, smooth = weight.clone(), activation is not None and not is_gated(activation)
+        if smooth or weight.requires_grad or bias.requires_grad:
+            x, bias = x if weight.requires_grad else x.clone(), bias.clone()
+        if smooth and fused.get("residual") is not None:
+            fused["residual"] = fused["residual"].clone()
     return functional.batch_norm(x, module.running_mean, module.running_var, weight, bias, eps=eps, **fused)

@@ -1,6 +1,12 @@
-"""Gives one module a forward that fuses, as an attribute of that instance. Its class is not touched."""
+"""Gives one module a forward of normkit's, as an attribute of that instance. Its class is not touched.
 
+Other libraries wrap, replace and unwrap that attribute, so nothing is read from it. The module's `Conversion` says
+what to run, and a forward is ours only by identity. One that outlives its conversion runs the class's own.
+"""
+
+import contextlib
 import functools
+import inspect
 from collections.abc import Iterable
 from types import FunctionType, MethodType
 from typing import Any
@@ -8,42 +14,57 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit import _moved
 from normkit._backends.cpu import tuning
-from normkit.torch._compat import private
+from normkit.torch._compat import patches, private
+from normkit.torch._convert import layers
 from normkit.torch._convert.handwritten import handwritten_version
 from normkit.torch._convert.joining import JoiningScope
-from normkit.torch._convert.scope import FUSING_VERSIONS, Scope, Version, run_in_turn
+from normkit.torch._convert.scope import Conversion, Scope, Value, Version, installed, run_in_turn
 from normkit.torch._convert.source import rewritten
+from normkit.torch._modules import half, stock
+from normkit.torch._modules.calls import CONVERSION, Family
+from normkit.torch._run.checks import refuse_to_script
 
-_ATTRIBUTES = ("forward", "__reduce_ex__", private.REPLICATE)
+__getattr__ = _moved.finder(__name__)
+
+MethodName = tuple[str, str]  # of the class that defines it, and its own
+_is_compiling = torch.compiler.is_compiling
 
 
-def is_installed(module: nn.Module) -> bool:
-    return hasattr(module.__dict__.get("forward"), FUSING_VERSIONS)
+def conversion_of(module: nn.Module) -> Conversion | None:
+    return module.__dict__.get(CONVERSION)
+
+
+def runs_conversion(module: nn.Module) -> bool:
+    """Also through wrappers, as far as they say what they wrap."""
+    conversion, forward = conversion_of(module), module.__dict__.get("forward")
+    if conversion is None or forward is None:
+        return False
+    inner = inspect.unwrap(forward)
+    return getattr(inner, "__func__", inner) is conversion.forward
 
 
 def obstacle(module: nn.Module) -> str | None:
-    """Why the module's forward cannot be replaced."""
+    """Why the module cannot be given a forward."""
     kind = type(module)
-    if "forward" in module.__dict__ and not is_installed(module):
-        return "its forward was replaced on the instance"
-    if isinstance(module, torch.jit.ScriptModule) or kind.__reduce__ is not object.__reduce__:
-        return "it is a generated module"
-    version = handwritten_version(module) or rewritten(kind.forward)
+    if "forward" in module.__dict__ and conversion_of(module) is None:
+        return "its forward was replaced on the instance; convert the model before wrapping it"
+    pickles_itself = kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__
+    if isinstance(module, torch.jit.ScriptModule) or pickles_itself or hasattr(kind, "__getnewargs_ex__"):
+        return "it is a generated module; convert the model before tracing or scripting it"
+    return None
+
+
+def why_not_rewritten(kind: Any) -> str | None:
+    version = handwritten_version(kind) or rewritten(kind.forward)
     return f"its forward was left alone, because {version}" if isinstance(version, str) else None
 
 
 def too_small_to_fuse(x: object) -> bool:
-    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+    if torch.is_grad_enabled() or _is_compiling():
         return False
     return type(x) is Tensor and x.is_cpu and x.numel() < tuning.FUSED_INFERENCE_FROM
-
-
-def _recording() -> bool:
-    """Tracers and exporters record module calls, so they get the original code."""
-    if torch.compiler.is_compiling():
-        return private.exporting()
-    return private.module_calls_are_traced()
 
 
 def _rewritten_version(function: object) -> Version | None:
@@ -57,78 +78,161 @@ def _rewritten_version(function: object) -> Version | None:
     )
 
 
-@functools.lru_cache(maxsize=4096)
-def _fused_forward(original: Any, version: Any, methods: tuple[Any, ...], fuses: bool) -> Any:
-    only_fuses = version in (None, run_in_turn)  # the other versions stand in for a layer's own arithmetic
-    versions: dict[object, Version | None] = {
-        method: made for method in methods if (made := _rewritten_version(method))
-    }
-    version = versions[original] = version or _rewritten_version(original)
+def _version_of_forward(kind: Any, family: Family | None) -> Version | None:
+    if family is not None and not layers.has_own_forward(kind):
+        return None
+    original = kind.forward
+    version = handwritten_version(kind) or _rewritten_version(original)
+    if family is None or not layers.calls_inherited_forward(kind):
+        return version
+    if version is None:
+        return lambda self, scope, *arguments, **keywords: original(
+            layers.view_of(self), *map(scope.settle, arguments), **keywords
+        )
+    return lambda self, scope, *arguments, **keywords: version(layers.view_of(self), scope, *arguments, **keywords)
 
-    def forward(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if _recording() or type(self).forward is not original:
+
+@functools.lru_cache(maxsize=4096)
+def _forward_in_place_of(original: Any) -> FunctionType:
+    def forward(self: Any, /, *arguments: Value, **keywords: Value) -> Value:
+        conversion = self.__dict__.get(CONVERSION)
+        if conversion is None or not conversion.stands_for(type(self).forward):
             return type(self).forward(self, *arguments, **keywords)
-        if only_fuses and arguments and not self.training and too_small_to_fuse(arguments[0]):
+        version = conversion.version
+        if version is None:
+            if "x" in keywords:  # RMSNorm's name for it
+                return stock.forward(self, keywords.pop("x"), **keywords)
+            return stock.forward(self, *arguments, **keywords)
+        # Tracers and exporters record module calls, so they get the original code.
+        if private.recording():
+            return original(layers.view_of(self) if conversion.inherits else self, *arguments, **keywords)
+        if conversion.only_fuses and arguments and not self.training and too_small_to_fuse(arguments[0]):
             return original(self, *arguments, **keywords)
-        joins = fuses and torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        scope = (JoiningScope if joins else Scope)(self, fuses)
-        return scope.settle(version(self, scope, *arguments, **keywords))
+        if _is_compiling():
+            scope = Scope(self, conversion.fuses)
+            return scope.settle(version(self, scope, *arguments, **keywords))
+        scope = (JoiningScope if torch.is_grad_enabled() else Scope)(self, conversion.fuses)
+        try:
+            return scope.settle(version(self, scope, *arguments, **keywords))
+        except Exception:
+            # PyTorch would have updated their statistics before it came to the error.
+            with torch.no_grad(), contextlib.suppress(Exception):
+                scope.flush()
+            raise
 
     # The compiler limits recompilations per code object, so each class gets its own.
     own = FunctionType(forward.__code__.replace(), forward.__globals__, closure=forward.__closure__)
     functools.update_wrapper(own, original)
-    own.__dict__.update({FUSING_VERSIONS: versions, "fuses": fuses})
+    # Without `__wrapped__`, or libraries that take their own wrappers off would take this off too.
+    own.__dict__.pop("__wrapped__")
+    own.__dict__["__signature__"] = inspect.signature(original)
     return own
 
 
-def _method_names(module: nn.Module, methods: Iterable[Any]) -> tuple[tuple[type, str], ...]:
-    """Each method as the class that defines it and its name there, which can be pickled."""
-    methods = set(methods) - {type(module).forward}
+def method_names(kind: Any, methods: Iterable[object]) -> tuple[MethodName, ...]:
+    """Plain strings, which any loader of pickles allows."""
+    methods = set(methods) - {kind.forward}
     return tuple(
-        (kind, name)
-        for kind in type(module).__mro__
-        for name, value in vars(kind).items()
+        (base.__qualname__, name)
+        for base in kind.__mro__
+        for name, value in vars(base).items()
         if isinstance(value, FunctionType) and value in methods
     )
 
 
-def install(module: nn.Module, methods: Iterable[Any] = (), fuses: bool = True) -> None:
-    """`methods` are the functions, besides forward, that it calls and that take part in a fusion."""
-    functions = tuple(vars(kind)[name] for kind, name in _method_names(module, methods))
-    forward = _fused_forward(type(module).forward, handwritten_version(module), functions, fuses)
-    replacements: tuple[Any, ...] = (forward, _reduce, _replicate)
-    for name, function in zip(_ATTRIBUTES, replacements, strict=True):
-        module.__dict__[name] = MethodType(function, module)
+@functools.lru_cache(maxsize=4096)
+def _conversion(kind: Any, code: object, names: tuple[MethodName, ...], fuses: bool, is_layer: bool) -> Conversion:
+    """`code` is that of the class's forward, which may have changed since."""
+    original, family = kind.forward, layers.family_for(kind) if is_layer else None
+    methods = [vars(base).get(name) for base in kind.__mro__ for owner, name in names if base.__qualname__ == owner]
+    version = _version_of_forward(kind, family)
+    return Conversion(
+        original=original,
+        forward=_forward_in_place_of(original),
+        version=version,
+        methods={method: made for method in methods if (made := _rewritten_version(method))},
+        fuses=fuses,
+        family=family,
+        inherits=family is not None and layers.calls_inherited_forward(kind),
+        only_fuses=layers.stock_family(kind) is None and handwritten_version(kind) in (None, run_in_turn),
+    )
+
+
+def _helpers(conversion: Conversion) -> dict[str, Any]:
+    """What must be an attribute of the instance beside forward, and is bound to it."""
+    tracks = conversion.family is not None and half.PRECISE in conversion.family.attributes
+    return {"__reduce_ex__": _reduce, private.REPLICATE: _replicate} | (half.METHODS if tracks else {})
+
+
+def _attach(module: nn.Module, conversion: Conversion) -> None:
+    state = module.__dict__
+    if has_our_forward(module):
+        del state["forward"]
+    state[CONVERSION], state["__prepare_scriptable__"] = conversion, refuse_to_script
+    state.update({name: MethodType(function, module) for name, function in _helpers(conversion).items()})
+    state.setdefault("forward", MethodType(conversion.forward, module))
+    if conversion.family is not None:
+        layers.add_attributes(module, conversion.family)
+    if conversion.inherits:
+        layers.view_of(module)
+
+
+def install(module: nn.Module, names: Iterable[MethodName] = (), fuses: bool = True, is_layer: bool = False) -> None:
+    """`names` are the methods that its forward calls and that take part in a fusion.
+
+    normkit computes the norm of a module that `is_layer`. Any other only fuses what its forward calls.
+    """
+    kind: Any = type(module)
+    conversion = _conversion(kind, getattr(kind.forward, "__code__", None), tuple(names), fuses, is_layer)
+    if conversion.version is not None or conversion.family is not None:
+        _attach(module, conversion)
+
+
+def _without_ours(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    conversion = conversion_of(module)
+    assert conversion is not None
+    ours = {CONVERSION, "__prepare_scriptable__", *_helpers(conversion), *["forward"] * has_our_forward(module)}
+    return {name: value for name, value in state.items() if name not in ours}
+
+
+def has_our_forward(module: nn.Module) -> bool:
+    return installed(module) is not None
 
 
 def uninstall(module: nn.Module) -> None:
-    if is_installed(module):
-        for name in _ATTRIBUTES:
-            module.__dict__.pop(name, None)
+    """A wrapper around the forward stays."""
+    if conversion_of(module) is not None:
+        for name in module.__dict__.keys() - _without_ours(module, module.__dict__).keys():
+            del module.__dict__[name]
 
 
 def _replicate(module: Any) -> nn.Module:
-    """`DataParallel` copies attributes as they are, which would leave forward bound to the first device's module."""
+    """`DataParallel` copies attributes as they are, which would leave them bound to the first device's module."""
     replica: nn.Module = getattr(type(module), private.REPLICATE)(module)
-    if is_installed(module):
-        install(replica, getattr(module.forward, FUSING_VERSIONS), module.forward.fuses)
+    if (conversion := conversion_of(module)) is not None:
+        if has_our_forward(module):
+            del replica.__dict__["forward"]
+        _attach(replica, conversion)
     return replica
 
 
 def _reduce(module: Any, protocol: int) -> Any:
-    """Copies and pickles leave the bound methods out, and install their own."""
-    kind: Any = type(module)
-    make, arguments, state, *rest = kind.__reduce_ex__(module, max(protocol, 2))
-    if not (is_installed(module) and isinstance(state, dict)):
-        return make, arguments, state, *rest
-    state = {name: value for name, value in state.items() if name not in _ATTRIBUTES}
-    methods = _method_names(module, getattr(module.forward, FUSING_VERSIONS))
-    return restore, (make, arguments, methods, module.forward.fuses), state, *rest
+    """Copies and pickles leave all that is bound out, and install their own."""
+    reduced: Any = object.__reduce_ex__(module, max(protocol, 2))
+    _, arguments, state, *rest = reduced
+    conversion = conversion_of(module)
+    if conversion is None or not isinstance(state, dict):
+        return reduced
+    state = {name: value for name, value in _without_ours(module, state).items() if name not in layers.PASSING_STATE}
+    names = method_names(type(module), conversion.methods)
+    return reopen, (arguments, names, conversion.fuses, conversion.family is not None), state, *rest
 
 
-def restore(make: Any, arguments: tuple[Any, ...], methods: Iterable[tuple[type, str]], fuses: bool) -> nn.Module:
-    """Pickled models name this function."""
-    module: nn.Module = make(*arguments)
-    if obstacle(module) is None:
-        install(module, [vars(kind).get(name) for kind, name in methods], fuses)
+def reopen(arguments: tuple[Any, ...], names: Iterable[MethodName], fuses: bool, is_layer: bool) -> nn.Module:
+    """Pickled models name this function. A wrapper in the state that follows finds our forward by its name."""
+    module: nn.Module = arguments[0].__new__(*arguments)
+    install(module, names, fuses, is_layer)
     return module
+
+
+patches.allow_in_weights_only_files(reopen)

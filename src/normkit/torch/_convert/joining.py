@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor, nn
 
+from normkit._core.settings import Kind
 from normkit.torch._compat import private
 from normkit.torch._convert.scope import Deferred, Scope, Value
 from normkit.torch._fusions import branch_sum, covariance, pooling, scaled_weights
 from normkit.torch._fusions.site import Activation, Fusion, Site, may_join
-from normkit.torch._layers import Layer
+from normkit.torch._modules.calls import family_of
 
 
 def _is_deferred_convolution(x: Value) -> TypeGuard[Deferred]:
@@ -44,6 +45,8 @@ class JoiningScope(Scope):
                 if self._join(pooling, site, x, pooling.run):
                     return self.release(x)
             x = self.value(x)
+        if self.deferred:
+            self.make_way(module, x)
         if type(module) is nn.Conv2d and self.may_join(x, module):
             return self.defer(module, functools.partial(self._convolve, module), x, is_open=False)
         return self.opaque(module.forward, x)
@@ -70,25 +73,26 @@ class JoiningScope(Scope):
         self.branch = _Branch(x, private.version(x), branched.shortcut)
         return branched.z
 
-    def defer_norm(self, owner: Any, run: Callable[..., Tensor], x: Value) -> Value:
-        if not (_is_deferred_convolution(x) and isinstance(owner, Layer)):
-            return super().defer_norm(owner, run, x)
+    def defer_norm(self, owner: Any, run: Callable[..., Tensor], x: Value, stock_kind: Kind | None) -> Value:
+        if not (_is_deferred_convolution(x) and family_of(owner) and self.stores_its_state(owner)):
+            return super().defer_norm(owner, run, x, stock_kind)
         convolution, source = x.owner, x.x
         if not self.takes(covariance, Site(owner, owner.training, convolution), source):
-            return self.defer_scaled(owner, owner.eps, x) or super().defer_norm(owner, run, x)
+            return self.defer_scaled(owner, owner.eps, x) or super().defer_norm(owner, run, x, stock_kind)
         self.release(x)
-        deferred: Deferred = super().defer_norm(owner, run, self._shortcut(source))
+        deferred: Deferred = super().defer_norm(owner, run, self._shortcut(source), stock_kind)
         deferred.convolution, deferred.like = convolution, self.opaque(covariance.output_of, convolution, source)
         return deferred
 
     def defer_scaled(self, layer: nn.Module, eps: Any, x: Value) -> Deferred | None:
         if not _is_deferred_convolution(x):
             return None
-        site, source = Site(layer, isinstance(layer, Layer) and layer.training, x.owner), x.x
+        site, source = Site(layer, family_of(layer) is not None and layer.training, x.owner), x.x
         if not self.takes(scaled_weights, site, source):
             return None
         self.note(scaled_weights, site, x)
         self.release(x)
+        self.make_way(layer, source)
         scaled = self.opaque(scaled_weights.run, site, source, eps)
         return self.defer(layer, functools.partial(scaled_weights.finish, scaled.shift), scaled.z)
 

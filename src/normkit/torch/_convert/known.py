@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from normkit._core.activations import ACTIVATIONS, DEFAULT_SLOPE
+from normkit._core.settings import Kind
 from normkit.torch import functional
 from normkit.torch._fusions.site import Activation
 
@@ -20,11 +21,12 @@ _FUNCTIONS: dict[object, str] = {
     if hasattr(home, spelling)
 }
 
-NORM_FUNCTIONS: dict[Any, Callable[..., torch.Tensor]] = {
-    F.layer_norm: functional.layer_norm,
-    F.group_norm: functional.group_norm,
-    F.rms_norm: functional.rms_norm,
+NORM_FUNCTIONS: dict[object, tuple[Callable[..., torch.Tensor], Kind]] = {
+    F.layer_norm: (functional.layer_norm, "layer"),
+    F.group_norm: (functional.group_norm, "group"),
+    F.rms_norm: (functional.rms_norm, "rms"),
 }
+_KEYWORDS = {"inplace", "negative_slope", "approximate"}
 
 
 def function_activation(
@@ -32,7 +34,7 @@ def function_activation(
 ) -> Activation | None:
     """`arguments` and `keywords` are those after the input."""
     name = _FUNCTIONS.get(function)
-    if name is None or keywords.get("approximate", "none") != "none":
+    if name is None or (keywords and (keywords.keys() - _KEYWORDS or keywords.get("approximate", "none") != "none")):
         return None
     if not ACTIVATIONS[name].has_slope:
         return Activation(name)
@@ -45,6 +47,7 @@ def _path(kind: type) -> str:
 
 
 _OWN_MODULES = {getattr(nn, record.module): name for name, record in ACTIVATIONS.items()}
+_OWN_FORWARDS = {kind: kind.forward for kind in _OWN_MODULES}  # a program may patch them
 # Other libraries' classes, each with PyTorch's that it equals.
 _EQUAL_MODULES = {
     "timm.layers.activations.GELU": nn.GELU,
@@ -64,10 +67,8 @@ _RATES = {
 }
 
 # These only read their input, so they can run while a norm is deferred.
-READERS = frozenset(
-    [getattr(nn, f"{name}{rank}d") for name in ("Conv", "ConvTranspose", "MaxPool", "AvgPool") for rank in (1, 2, 3)]
-    + [nn.Linear, nn.Upsample, nn.ZeroPad2d]
-)
+_RANKED = [f"{name}{rank}d" for name in ("Conv", "ConvTranspose", "MaxPool", "AvgPool") for rank in (1, 2, 3)]
+READERS = {getattr(nn, name): getattr(nn, name).forward for name in (*_RANKED, "Linear", "Upsample", "ZeroPad2d")}
 
 NORM_THEN_ACTIVATION = "timm.layers.norm_act.BatchNormAct2d"
 
@@ -77,10 +78,14 @@ def module_activation(module: Any) -> Activation | None:
     name = _OWN_MODULES.get(kind) or _OWN_MODULES.get(_EQUAL_MODULES.get(_path(kind)))
     if name is None:
         return function_activation(module.act, (), {}) if _path(kind) == _CALLS_ITS_FUNCTION else None
-    if kind is nn.ReLU6 and (module.min_val, module.max_val) != (0, 6):
+    if _OWN_FORWARDS.get(kind, kind.forward) is not kind.forward:
         return None
-    if ACTIVATIONS[name].has_slope or kind is nn.GELU:
-        return function_activation(getattr(F, name), (), vars(module))
+    if (kind is nn.ReLU6 and (module.min_val, module.max_val) != (0, 6)) or (
+        kind is nn.GELU and module.approximate != "none"
+    ):
+        return None
+    if ACTIVATIONS[name].has_slope:
+        return function_activation(getattr(F, name), (module.negative_slope,), {})
     return Activation(name)
 
 

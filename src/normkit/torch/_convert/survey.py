@@ -9,23 +9,27 @@ import inspect
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from normkit._core.settings import Kind
 from normkit.torch._compat import private
-from normkit.torch._convert import install, known, swap
+from normkit.torch._convert import inert, install, known, layers
 from normkit.torch._convert.frozen_classes import is_frozen_class
 from normkit.torch._convert.handwritten import handwritten_version
 from normkit.torch._convert.joining import JoiningScope
-from normkit.torch._convert.rewrite import ITERATING_FUNCTIONS, ITERATING_METHODS, NESTED, SCOPE
+from normkit.torch._convert.rewrite import ITERATING_FUNCTIONS, NESTED, SCOPE
 from normkit.torch._convert.scope import Deferred, Value
 from normkit.torch._convert.source import Rewritten, rewritten
 from normkit.torch._fusions.site import Activation, Fusion, Site, describe
+from normkit.torch._layers import Layer
+from normkit.torch._modules.calls import family_of
 
 _MOST_DEPTH = 40
 _MOST_TURNS = 256
+_CAUGHT = "it runs in a try or with block that may catch its errors; move it out, or into a submodule"
 
 
 class _Unknown:
@@ -39,6 +43,7 @@ def _unknown(*arguments: object, **keywords: object) -> Value:
     return _Unknown()
 
 
+_BUILTINS = ITERATING_FUNCTIONS | {"getattr": getattr, "hasattr": hasattr}
 _CONTAINERS = (nn.ModuleList, nn.Sequential, list, tuple, range, enumerate, zip)
 
 
@@ -81,7 +86,11 @@ class _Frame:
                     ):
                         self.bind(target, item)
                         self.run(body)
-                case ast.With(body=body) | ast.Try(body=body) | ast.While(body=body):
+                case ast.With(items, body):
+                    for item in items:
+                        self.evaluate(item)
+                    self.run(body)
+                case ast.Try(body=body) | ast.While(body=body):
                     self.run(body)
                 case _:
                     self.evaluate(statement)
@@ -103,24 +112,19 @@ class _Frame:
             case ast.Constant(value):
                 return value
             case ast.Name(name):
-                return self.names.get(name, self.globals.get(name, ITERATING_FUNCTIONS.get(name, _Unknown())))
+                return self.names.get(name, self.globals.get(name, _BUILTINS.get(name, _Unknown())))
             case ast.Attribute(owner, name):
                 return _attribute(self.evaluate(owner), name)
             case ast.Call(ast.Attribute(ast.Name(name), method), arguments, keywords) if name == SCOPE:
                 values = [self.evaluate(argument) for argument in arguments]
                 named = {keyword.arg or "": self.evaluate(keyword.value) for keyword in keywords}
                 return getattr(self.scope, method)(*values, **named)
-            case ast.Call(ast.Name("super")) if "__class__" in self.names:
-                return super(self.names["__class__"], self.module)
-            case ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name)), *default]):
-                return _attribute(self.evaluate(owner), name, *map(self.evaluate, default))
-            case ast.Call(ast.Attribute(owner, name), []) if name in ITERATING_METHODS:
-                value = self.evaluate(owner)
-                return (
-                    list(getattr(value, name)())
-                    if isinstance(value, nn.Module | dict) and hasattr(value, name)
-                    else _Unknown()
-                )
+            case ast.Call(ast.Name("super"), arguments):
+                kind = self.evaluate(arguments[0]) if arguments else self.names.get("__class__")
+                known_class = isinstance(kind, type) and isinstance(self.module, kind)
+                return super(kind, self.module) if known_class else _Unknown()
+            case ast.Call(ast.Call(ast.Attribute(_, "iterated")) as function, arguments):
+                return self.scope.opaque(self.evaluate(function), *map(self.evaluate, arguments))
             case ast.BoolOp(ast.Or(), [ast.Call() as flush, value]) if ast.unparse(flush) == f"{SCOPE}.flush()":
                 return self.evaluate(flush) or self.evaluate(value)
             case ast.IfExp(test, body, orelse):
@@ -142,13 +146,8 @@ class _Frame:
 
 def _attribute(owner: Value, name: str, *default: Value) -> Value:
     """Properties run code, and the mode will change, so neither is read."""
-    if name == "training" or not isinstance(owner, nn.Module | ModuleType | super):
-        return _Unknown()
-    return (
-        _Unknown()
-        if isinstance(getattr(type(owner), name, None), property)
-        else getattr(owner, name, *default or [_Unknown()])
-    )
+    readable = isinstance(owner, ModuleType | super) or (isinstance(owner, nn.Module) and inert.is_stored(owner, name))
+    return getattr(owner, name, *default or [_Unknown()]) if readable and name != "training" else _Unknown()
 
 
 def _item(container: Value, index: Value) -> Value:
@@ -196,10 +195,14 @@ class _DryScope(JoiningScope):
         self.passed[deferred] = self.stack[-1:]
         return deferred
 
-    def defer_norm(self, owner: nn.Module, run: Callable[..., Value], x: Value) -> Value:
+    def defer_norm(self, owner: nn.Module, run: Callable[..., Value], x: Value, stock_kind: Kind | None) -> Value:
         self.doing = "another norm follows"
-        deferred = super().defer_norm(owner, run, x)
-        if deferred.convolution is not None:
+        deferred = super().defer_norm(owner, run, x, stock_kind)
+        if type(deferred) is not Deferred:
+            reason = "its class computes its settings in properties" if self.defers else _CAUGHT
+            self.survey.outcomes[owner].add(Outcome("", reason))
+            self.need(self.stack[-1:] * layers.has_own_forward(type(owner)))
+        elif deferred.convolution is not None:
             self.need(self.passed[x] + self.stack[-1:])
         return deferred
 
@@ -216,7 +219,7 @@ class _DryScope(JoiningScope):
         frames = self.passed[deferred]
         fused = " + ".join(filter(None, ["add" * (deferred.residual is not None), activation.name]))
         self.survey.outcomes[deferred.owner].add(Outcome(fused, self.notes.get(deferred, "") if fused else self.doing))
-        if fused or swap.has_own_forward(deferred.owner):
+        if fused or layers.has_own_forward(type(deferred.owner)):
             self.need(frames if fused else frames[:1])
         return frames
 
@@ -226,6 +229,41 @@ class _DryScope(JoiningScope):
 
     def is_tensor(self, value: Value) -> bool:
         return True
+
+    def keeps_strides(self, stock_kind: Kind | None, x: Value) -> bool:
+        return True
+
+    def make_way(self, module: nn.Module, x: Value) -> None:
+        if any(earlier.owner is module for earlier in self.deferred):
+            self.flush()
+
+    def attribute(self, owner: Value, name: str) -> Value:
+        if not isinstance(owner, _Unknown) and not inert.is_stored(owner, name):
+            self.run_unknown_code(f"reading {name} runs code before what follows; read it before the norm")
+        return _attribute(owner, name)
+
+    def scalar(self, value: Value) -> Value:
+        if not (isinstance(value, _Unknown) or inert.is_scalar(value)):
+            self.run_unknown_code(f"a {type(value).__name__} is compared before what follows; do that before the norm")
+        return value
+
+    def container(self, value: Value) -> Value:
+        if not (isinstance(value, _Unknown) or inert.is_container(value)):
+            self.run_unknown_code(f"a {type(value).__name__} is tested or indexed before what follows")
+        return value
+
+    def run_unknown_code(self, reason: str) -> None:
+        before, self.doing = self.doing, reason
+        self.flush()
+        self.doing = before
+
+    def each(self, start: int, items: Value) -> Value:
+        return items
+
+    def is_inherited_forward(self, method: MethodType) -> bool:
+        """A running layer's view has ours in this place."""
+        family = family_of(method.__self__) if isinstance(method.__self__, nn.Module) else None
+        return family is not None and method.__func__ in (Layer.forward, family.stock.forward)
 
     def can_add(self, deferred: Value, other: Value) -> bool:
         return isinstance(other, _Unknown)
@@ -248,6 +286,11 @@ class _DryScope(JoiningScope):
         )
         hooked = isinstance(function, nn.Module) and not private.is_plain_call(function)
         self.doing = f"{name} follows" + (", and has hooks" if hooked else "")
+        if isinstance(function, nn.Module) and family_of(function) and not self.defers:
+            self.survey.outcomes[function].add(Outcome("", _CAUGHT))
+        plain = isinstance(function, nn.Module) and self.defers and self.is_plain_call(function)
+        if plain and "forward" not in function.__dict__ and self.conversion_of(function):
+            return self.enter(function, type(function).forward, x, arguments, keywords)  # as it will be, once converted
         result = super().call(function, x, *arguments, **keywords)
         self.doing = "its output is used again, or by other code"
         return result
@@ -258,16 +301,23 @@ class _DryScope(JoiningScope):
                 self.notes[deferred] = f"only while {type(module).__name__} is off"
         return known.rate_of(module) is not None or known.is_identity(module)
 
-    def versions_of(self, module: Value) -> dict[Value, Value] | None:
-        if len(self.stack) > _MOST_DEPTH or not self.survey.may_enter(module):
-            return None
-        return {type(module).forward: type(module).forward}
+    def conversion_of(self, module: nn.Module) -> Value:
+        """Its `version` is the original function, which `enter` takes."""
+        # Wrappers come and go, as hooks do.
+        conversion = install.conversion_of(module) if self.survey.ignores_hooks else super().conversion_of(module)
+        if "forward" in module.__dict__ and (conversion is None or conversion.version is None):
+            return conversion
+        may_enter = len(self.stack) <= _MOST_DEPTH and self.survey.may_enter(module)
+        return SimpleNamespace(version=type(module).forward) if may_enter else None
 
     def method_version(self, owner: Value, function: Value) -> Value:
-        usable = (
-            isinstance(owner, nn.Module) and self.versions_of(owner) and not function.__module__.startswith("torch.")
-        )
-        return function if usable and not isinstance(rewritten(function), str) else None
+        conversion = self.conversion_of(owner) if isinstance(owner, nn.Module) else None
+        if conversion is None or conversion.version is None or not isinstance(function, FunctionType):
+            return None
+        if function is getattr(install.conversion_of(owner), "forward", None):
+            return conversion.version
+        is_pytorchs = str(function.__module__).startswith("torch.")
+        return None if is_pytorchs or isinstance(rewritten(function), str) else function
 
     def enter(
         self, module: nn.Module, version: Any, x: Value, arguments: tuple[Value, ...], keywords: dict[str, Value]
@@ -277,8 +327,8 @@ class _DryScope(JoiningScope):
         self.stack.append((module, version))
         self.note_frame()
         outer, self.owner, result = self.owner, module, None
-        handwritten = handwritten_version(module) if version is type(module).forward else None
-        source = version if version.__module__.startswith("normkit.") else handwritten or rewritten(version)
+        handwritten = handwritten_version(type(module)) if version is type(module).forward else None
+        source = version if str(version.__module__).startswith("normkit.") else handwritten or rewritten(version)
         if isinstance(source, Rewritten):
             try:
                 first = x if source.takes_deferred else self.value(x)
@@ -288,10 +338,14 @@ class _DryScope(JoiningScope):
         else:
             result = source(module, self, x)  # type: ignore[operator]
         self.stack.pop()
-        self.owner = outer
+        self.owner, self.defers = outer, True
         return result
 
     def opaque(self, function: Value, /, *arguments: Value, **keywords: Value) -> Value:
+        if function is getattr and isinstance(arguments[1], str):
+            return _attribute(*arguments)
+        if isinstance(function, MethodType) and inert.iterates_plainly(function) and not (arguments or keywords):
+            return list(function())
         if any(function is iterate for iterate in ITERATING_FUNCTIONS.values()) and not keywords:
             fit = int if function is range else (nn.ModuleList, nn.Sequential, list, tuple)
             if all(isinstance(argument, fit) for argument in arguments):
@@ -319,13 +373,19 @@ class Survey:
 
     def contains_norm(self, module: nn.Module) -> bool:
         if module not in self.has_norm:
-            own = swap.is_norm(module) or is_frozen_class(module)
+            own = layers.is_norm(module) or is_frozen_class(type(module))
             self.has_norm[module] = own or any(self.contains_norm(child) for child in module.children())
         return self.has_norm[module]
 
     def may_enter(self, module: nn.Module) -> bool:
-        if self.installed_only:
-            return install.is_installed(module) and module.forward.fuses  # type: ignore[attr-defined]
-        if not self.contains_norm(module) or (swap.is_norm(module) and not swap.has_own_forward(module)):
+        kind, conversion = type(module), install.conversion_of(module)
+        if not self.contains_norm(module) or (layers.is_norm(module) and not layers.has_own_forward(kind)):
             return False
-        return install.obstacle(module) is None
+        if install.obstacle(module) or install.why_not_rewritten(kind):
+            return False
+        if conversion is None:
+            # timm's norm + activation has no version without its family.
+            return not self.installed_only and not known.applies_activation(kind)
+        if self.installed_only:
+            return conversion.fuses and install.runs_conversion(module)
+        return self.ignores_hooks or install.runs_conversion(module)

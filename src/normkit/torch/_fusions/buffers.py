@@ -9,10 +9,12 @@ from torch import Tensor
 from normkit._backends import triton
 from normkit._backends.cpu import joint as cpu_joint
 from normkit._core.backend import JointBackend
+from normkit._core.call import Call
 from normkit._core.layout import dense_strides
 from normkit.torch._compat import private
 from normkit.torch._run.autograd import Step, Tensors
 from normkit.torch._run.backends import CPU, allocator, backend_for, on_triton
+from normkit.torch._run.checks import real_dtype
 from normkit.torch._run.spec import Spec, contiguous, spec_of
 
 
@@ -32,6 +34,13 @@ def image_like(x: Tensor, channels: int = 0, size: tuple[int, ...] = (), dtype: 
 def empty(spec: Spec) -> Tensor:
     nbytes = torch.Size(spec.shape).numel() * spec.dtype.itemsize
     return allocator(backend_for(spec.device), spec.device, nbytes)(spec.shape, spec.strides, spec.dtype)
+
+
+def parameters_of(call: Call[Tensor]) -> tuple[Tensor, Tensor]:
+    """Gamma and beta in the type of the arithmetic. PyTorch does not save beta, so the program may overwrite it."""
+    assert call.weight is not None and call.bias is not None
+    real = real_dtype(call.x.dtype)
+    return call.weight.to(real), call.bias.to(real, copy=True)
 
 
 def dense(tensor: Tensor) -> Tensor:

@@ -22,8 +22,18 @@ from normkit._core.call import Call, Job, job_for
 from normkit._core.layout import Layout
 from normkit._core.settings import Norm
 from normkit.torch._fusions import site as rules
-from normkit.torch._fusions.buffers import JointStep, dense, empty, image_like, joint_backend, kernels_can_read, rows_of
+from normkit.torch._fusions.buffers import (
+    JointStep,
+    dense,
+    empty,
+    image_like,
+    joint_backend,
+    kernels_can_read,
+    parameters_of,
+    rows_of,
+)
 from normkit.torch._fusions.site import Site
+from normkit.torch._modules import half
 from normkit.torch._run import plain
 from normkit.torch._run.autograd import KernelFunction, Tensors, differentiate, pin
 from normkit.torch._run.cache import prepare
@@ -61,7 +71,7 @@ def run(site: Site, x: Tensor, residual: Tensor | None) -> Tensor | None:
     """None if there are no kernels for it."""
     assert site.convolution is not None
     y, threads = empty(output_of(site.convolution, x)), kernel_threads()
-    call = site.layer._describe(y, *site.activation, residual, None)
+    call = rules.call_at(site, y, residual)
     # y stands for the tensor whose statistics these are.
     tracked = call.replace(norm=call.norm._replace(activation=None), weight=None, bias=None, residual=None)
     tracker = prepare(tracked, threads)
@@ -75,9 +85,11 @@ def run(site: Site, x: Tensor, residual: Tensor | None) -> Tensor | None:
         return None
     if tracker is None:
         return None
-    inputs = (x.to(y.dtype), site.convolution.weight.to(y.dtype), call.weight.to(real), call.bias.to(real), residual)
+    inputs = (x.to(y.dtype), site.convolution.weight.to(y.dtype), *parameters_of(call), residual)
     _pinned = pin(*inputs)
-    return Covariance.apply(*inputs, (_Step(call.norm, job, kernels), tracker, tracked))
+    y = Covariance.apply(*inputs, (_Step(call.norm, job, kernels), tracker, tracked))
+    half.publish(site.layer, call)
+    return y
 
 
 class Covariance(KernelFunction):

@@ -18,13 +18,14 @@ from normkit._core.backend import Pool, Unavailable
 from normkit._core.call import Call, Gradients, Saved
 from normkit._core.layout import Window
 from normkit.torch._fusions import site as rules
-from normkit.torch._fusions.buffers import JointStep, empty, image_like, joint_backend, kernels_can_read
+from normkit.torch._fusions.buffers import JointStep, empty, image_like, joint_backend, kernels_can_read, parameters_of
 from normkit.torch._fusions.site import Site
+from normkit.torch._modules import half
 from normkit.torch._run import plain
 from normkit.torch._run.autograd import KernelFunction, Tensors, differentiate, pin
 from normkit.torch._run.cache import prepare
 from normkit.torch._run.checkpointing import kernel_threads
-from normkit.torch._run.checks import DTYPE_NAMES, real_dtype
+from normkit.torch._run.checks import DTYPE_NAMES
 from normkit.torch._run.plan import Plan
 
 NAME = "pooling"
@@ -61,7 +62,7 @@ def run(site: Site, x: Tensor) -> Tensor | None:
     if min(pooled_height, pooled_width) <= 0:
         return None
     window = Window(images, channels, height, width, pooled_height, pooled_width, size, stride, padding)
-    call, threads = site.layer._describe(x, *site.activation, None, None), kernel_threads()
+    call, threads = rules.call_at(site, x), kernel_threads()
     whole = call.replace(norm=call.norm._replace(activation=None), x=x.detach(), weight=None, bias=None)
     tracker = prepare(whole, threads)
     try:
@@ -70,9 +71,11 @@ def run(site: Site, x: Tensor) -> Tensor | None:
         return None
     if tracker is None:
         return None
-    inputs = (x, call.weight.to(real_dtype(x.dtype)), call.bias.to(real_dtype(x.dtype)))
+    inputs = (x, *parameters_of(call))
     _pinned = pin(*inputs)
-    return Pooling.apply(*inputs, (_Step(call, window, kernels, threads), tracker, whole))
+    y = Pooling.apply(*inputs, (_Step(call, window, kernels, threads), tracker, whole))
+    half.publish(site.layer, call)
+    return y
 
 
 class Pooling(KernelFunction):

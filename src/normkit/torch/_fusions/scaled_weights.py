@@ -15,7 +15,7 @@ from normkit._core.call import Call
 from normkit._core.settings import Norm
 from normkit.torch._fusions import site as rules
 from normkit.torch._fusions.site import Site
-from normkit.torch._layers import Layer
+from normkit.torch._modules.calls import family_of
 from normkit.torch._run.checks import real_dtype
 from normkit.torch._run.dispatch import normalize
 
@@ -25,7 +25,7 @@ _ACTIVATIONS_A_WEIGHT = 8  # or scaling the weights costs more than it saves
 
 def matches(site: Site) -> bool:
     convolution = site.convolution
-    if convolution is None or site.training or (isinstance(site.layer, Layer) and not rules.is_plain_layer(site.layer)):
+    if convolution is None or site.training or (family_of(site.layer) and not rules.is_plain_layer(site.layer)):
         return False
     # 16-bit weights would be rounded a second time.
     return convolution.padding_mode == "zeros" and convolution.weight.dtype.itemsize >= 4
@@ -61,7 +61,7 @@ def run(site: Site, x: Tensor, eps: float) -> Scaled:
     weight = convolution.weight * scale.to(convolution.weight.dtype).view(-1, 1, 1, 1)
     z = F.conv2d(x, weight, None, convolution.stride, convolution.padding, convolution.dilation, convolution.groups)
     # A frozen class's arithmetic promotes the type, where a BatchNorm keeps it.
-    z = z if isinstance(layer, Layer) else z.to(torch.promote_types(z.dtype, layer.weight.dtype))
+    z = z if family_of(layer) else z.to(torch.promote_types(z.dtype, layer.weight.dtype))
     return Scaled(z, shift=(layer.bias - mean * scale).to(real_dtype(z.dtype)))
 
 
@@ -75,5 +75,7 @@ def finish(
     """activation(z + shift + residual). It may overwrite z."""
     shifts_only = activation is None or is_gated(activation)
     norm = Norm("batch", 0.0, activation, negative_slope, from_running=True, shifts_only=shifts_only)
+    if residual is not None and not shifts_only:
+        residual = residual.clone()  # PyTorch does not save it, so the program may overwrite it
     mean, variance = torch.zeros_like(shift), torch.ones_like(shift)
     return normalize(Call(norm, z, bias=shift, residual=residual, running_mean=mean, running_var=variance))

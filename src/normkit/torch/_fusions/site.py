@@ -9,8 +9,9 @@ from normkit._backends.cpu import tuning as cpu_tuning
 from normkit._backends.triton import tuning as triton_tuning
 from normkit._core.activations import DEFAULT_SLOPE
 from normkit._core.backend import Limit
+from normkit._core.call import Call
 from normkit._core.layout import dense_strides
-from normkit.torch._layers import BatchNorm
+from normkit.torch._modules import calls
 from normkit.torch._run.backends import backend_for, on_triton
 from normkit.torch._run.checkpointing import kernel_threads
 from normkit.torch._run.checks import DTYPE_NAMES, autocasting, real_dtype
@@ -67,7 +68,9 @@ def may_join(x: object, convolution: nn.Conv2d | None = None) -> bool:
         elements = elements * convolution.out_channels // convolution.in_channels
     if elements < (cpu_tuning if x.is_cpu else triton_tuning).FEWEST_JOINED or x.is_nested or x.layout != torch.strided:
         return False
-    return x.dim() == 4 and torch.is_grad_enabled() and not x.is_neg() and kernel_threads() > 0
+    if x.dim() != 4 or (convolution is not None and convolution_dtype(convolution, x) is None):
+        return False  # its error must come at its own place
+    return torch.is_grad_enabled() and not x.is_neg() and kernel_threads() > 0
 
 
 def within_limits(step: str, x: Tensor, dtype: torch.dtype | None, elements: int, inputs: int = 0) -> bool:
@@ -98,23 +101,27 @@ def has_usual_state(layer: Any, x: Tensor, channels: int, dtype: torch.dtype) ->
     parameters, running = (layer.weight, layer.bias), (layer.running_mean, layer.running_var)
     if not all(_is_ordinary(t, x) and t.shape == (channels,) and t.is_contiguous() for t in parameters + running):
         return False
-    real = real_dtype(dtype)
-    return all(t.dtype in (dtype, real) for t in parameters) and all(t.dtype == real for t in running)
+    return all(t.dtype in (dtype, real_dtype(dtype)) for t in parameters + running)
 
 
-def is_plain_layer(layer: object) -> bool:
-    if not (isinstance(layer, BatchNorm) and isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm)):
+def is_plain_layer(layer: Any) -> bool:
+    if not (isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm) and calls.family_of(layer)):
         return False
-    # A layer that was ever masked keeps the attribute, and a checkpoint may yet repeat that call.
-    unmasked = "_mask_for" not in layer.__dict__ and "_normalize" not in layer.__dict__
-    return unmasked and layer.affine and layer.track_running_stats
+    # A layer that was ever masked keeps a function there, as a checkpoint may yet repeat that call.
+    return layer._mask_for is None and layer._stand_in is None and layer.affine and layer.track_running_stats
 
 
 def trains_plainly(site: Site) -> bool:
     layer = site.layer
     if not (site.training and is_plain_layer(layer)):
         return False
-    return layer.eps > 0 and not (layer.ghost_size or layer.renorm or layer._group() is not None)
+    return layer.eps > 0 and not (layer.ghost_size or layer.renorm or calls.sync_group(layer) is not None)
+
+
+def call_at(site: Site, x: Tensor, residual: Tensor | None = None) -> Call[Tensor]:
+    call = calls.BATCH.describe(site.layer, x, *site.activation)
+    call.residual = residual
+    return call
 
 
 def is_pointwise(convolution: nn.Conv2d) -> bool:

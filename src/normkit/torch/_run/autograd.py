@@ -94,8 +94,8 @@ class DifferentiablePlan(Plan, Step):
     differentiable = True
     group: ProcessGroup | None = None
 
-    def __init__(self, call: Call[Tensor], backend: Backend[Tensor], threads: int) -> None:
-        Plan.__init__(self, call, backend, threads)
+    def __init__(self, call: Call[Tensor], backend: Backend[Tensor], threads: int, learns: bool) -> None:
+        Plan.__init__(self, call, backend, threads, learns)
         Step.__init__(self)
 
     def apply(self, call: Call[Tensor]) -> Tensor:
@@ -137,6 +137,8 @@ class DifferentiablePlan(Plan, Step):
                         torch.ones(self.x.shape, dtype=self.x.dtype, device=self.x.device), saved, False, False, None
                     )
                 )
+            if not (job.keeps_input or norm.shifts_only):
+                return dy * ones.x, None, None, None if ones.residual is None else dy * ones.residual
             dy, norm = dy * (ones.x if ones.residual is None else ones.residual), norm._replace(activation=None)
         # The running statistics have moved on. These give the same result as the forward pass's did.
         moments = formulas.moments_in(torch, job, saved.statistics)

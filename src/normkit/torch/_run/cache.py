@@ -41,12 +41,13 @@ def _plan(call: Call[Tensor], threads: int, differentiable: bool, insists: bool)
         return None, True
     backend, lasts = backend_for(x.device) if threads and x.numel() else None, True
     kind = DifferentiablePlan if differentiable else Plan
+    learns = insists or not differentiable or any(t is not None and t.requires_grad for t in (call.weight, call.bias))
     try:
         if backend is not None:
-            return kind(call, backend, threads), True
+            return kind(call, backend, threads, learns), True
     except Unavailable as error:
         lasts = not isinstance(error, NotYet)
-    return kind(call, REFERENCE, threads) if insists or call.group is not None else None, lasts
+    return kind(call, REFERENCE, threads, learns) if insists or call.group is not None else None, lasts
 
 
 def prepare(call: Call[Tensor], threads: int, insists: bool = False) -> Plan | None:

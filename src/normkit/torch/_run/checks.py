@@ -1,5 +1,7 @@
 """The checks made on a call before anything runs."""
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor
 
@@ -114,6 +116,10 @@ def check_mask_values(mask: Tensor) -> None:
     """On a GPU, looking would make the host wait, so any value but 0 counts there."""
     if mask.dtype != torch.bool and mask.is_cpu and mask.numel() and not 0 <= mask.min() <= mask.max() <= 1:
         raise ValueError(f"an integer mask may hold only 0 and 1, got values from {mask.min()} to {mask.max()}")
+
+
+def refuse_to_script() -> NoReturn:
+    raise RuntimeError("TorchScript cannot compile normkit's layers; call normkit.torch.revert(model) first")
 
 
 def check_module(model: object) -> None:

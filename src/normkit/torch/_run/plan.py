@@ -34,7 +34,7 @@ class Plan:
     differentiable = False
     _as_before: _Checked | None = None
 
-    def __init__(self, call: Call[Tensor], backend: Backend[Tensor], threads: int) -> None:
+    def __init__(self, call: Call[Tensor], backend: Backend[Tensor], threads: int, learns: bool = True) -> None:
         norm, x = call.norm, call.x
         shape, strides, dtype, device = tuple(x.shape), x.stride(), x.dtype, x.device
         self.norm, self.order = norm, tuple(range(len(shape)))
@@ -63,6 +63,7 @@ class Plan:
             dtype=DTYPE_NAMES[dtype],
             parameter_dtype=DTYPE_NAMES[parameter_dtype],
             running_dtype=DTYPE_NAMES[real if call.running_mean is None else call.running_mean.dtype],
+            learns=learns,
         )
         self.kernels = backend.kernels(job, threads, backward=self.differentiable)
         sizes = sizer(device) if backend is REFERENCE else backend
@@ -173,5 +174,5 @@ class Plan:
         exchange = functools.partial(sync.share_sums, group=group) if group is not None and job.sync else None
         self.kernels.backward(saved, dense, dx=dx, dweight=dweight, dbias=dbias, dresidual=dresidual, exchange=exchange)
         if dresidual is None and job.has_residual:
-            dresidual = dy if job.keeps_input else dx
+            dresidual = dx if self.norm.shifts_only else dy
         return dx, dweight, dbias, dresidual

@@ -12,7 +12,7 @@ from normkit._core.activations import DEFAULT_SLOPE
 from normkit._core.settings import Norm
 from normkit.torch._convert import frozen_classes, install, known
 from normkit.torch._convert.api import convert
-from normkit.torch._layers import Layer
+from normkit.torch._convert.explain import is_known_norm, is_taken
 from normkit.torch._run import plain
 from normkit.torch._run.checks import check_module
 from normkit.torch._tools.batches import tensors_in
@@ -45,12 +45,8 @@ def _run(model: nn.Module, example: Any) -> list[Tensor]:
 
 
 def _remainder(norm: Any, takes_options: bool) -> nn.Module:
-    has_activation = (
-        frozen_classes.has_activation(norm)
-        if frozen_classes.is_frozen_class(norm)
-        else known.applies_activation(type(norm))
-    )
-    if has_activation:
+    kind = type(norm)
+    if frozen_classes.has_activation(kind) if frozen_classes.is_frozen_class(kind) else known.applies_activation(kind):
         return nn.Sequential(OrderedDict(drop=norm.drop, act=norm.act))
     return Folded() if takes_options else nn.Identity()
 
@@ -63,8 +59,9 @@ def fold(model: Model, example_input: Any) -> Model:
     """
     check_module(model)
     folded = copy.deepcopy(model).eval()
-    fused = any(install.is_installed(module) for module in folded.modules())
-    for module in folded.modules():
+    # The search must see each module being called.
+    blocks = [module for module in folded.modules() if not is_known_norm(module) and install.conversion_of(module)]
+    for module in blocks:
         install.uninstall(module)
     with torch.no_grad():
         finder = PairFinder(folded)
@@ -78,9 +75,7 @@ def fold(model: Model, example_input: Any) -> Model:
             if module in remainders:
                 parent, _, attribute = name.rpartition(".")
                 setattr(folded.get_submodule(parent), attribute, remainders[module])
-        if fused and any(
-            isinstance(module, Layer) or frozen_classes.is_frozen_class(module) for module in folded.modules()
-        ):
+        if blocks and any(map(is_taken, folded.modules())):
             convert(folded)
         actual = _run(folded, example_input)
     if len(actual) != len(expected) or not all(map(close, actual, expected)):

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from normkit._core.call import Call
 from normkit._core.settings import Norm
-from normkit.torch._layers import BatchNorm
+from normkit.torch._modules.calls import family_of
 
 # (layer, its call in eval mode) -> output
 StandIn = Callable[[Any, Call[Tensor]], Tensor]
@@ -49,16 +49,16 @@ class _PlainLayers(TorchFunctionMode):
 @contextlib.contextmanager
 def intercepted(layers: Collection[Any], stand_in: StandIn) -> Iterator[None]:
     """For layers in eval mode."""
-    ours = [layer for layer in layers if isinstance(layer, BatchNorm)]
-    plain = [layer for layer in layers if not isinstance(layer, BatchNorm)]
+    ours = [layer for layer in layers if family_of(layer)]
+    plain = [layer for layer in layers if not family_of(layer)]
     try:
         for layer in ours:
-            layer._normalize = functools.partial(stand_in, layer)
+            layer._stand_in = functools.partial(stand_in, layer)
         with _PlainLayers(plain, stand_in) if plain else contextlib.nullcontext():
             yield
     finally:
         for layer in ours:
-            layer.__dict__.pop("_normalize", None)
+            layer._stand_in = None
 
 
 @contextlib.contextmanager

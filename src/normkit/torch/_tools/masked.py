@@ -7,8 +7,12 @@ from collections.abc import Callable, Iterator
 from torch import Tensor, nn
 
 from normkit.torch._compat import private
-from normkit.torch._layers import BatchNorm, GroupNorm, InstanceNorm
+from normkit.torch._modules.calls import NormLayer, kind_of
 from normkit.torch._run.checks import check_module
+
+
+def _no_mask(x: Tensor) -> None:
+    """Stays on a layer after the block, as a checkpoint may yet repeat a masked call."""
 
 
 @contextlib.contextmanager
@@ -20,13 +24,13 @@ def masked(model: nn.Module, mask_for: Callable[[str, Tensor], Tensor | None]) -
     check_module(model)
     if not callable(mask_for):
         raise TypeError(f"mask_for must be a function (layer_name, x) -> mask, got {type(mask_for).__name__}")
-    layers = {}
+    layers: dict[str, NormLayer] = {}
     for name, module in model.named_modules():
-        if isinstance(module, BatchNorm | InstanceNorm | GroupNorm):
+        if kind_of(module) in ("batch", "instance", "group"):
             layers[name] = module
         elif isinstance(module, private.BatchNormBase | private.InstanceNormBase) or type(module) is nn.GroupNorm:
             raise ValueError(f"layer {name!r} cannot take a mask; call convert(model) first, and see explain(model)")
-    before = {name: layer.__dict__.get("_mask_for") for name, layer in layers.items()}
+    before = {name: layer._mask_for or _no_mask for name, layer in layers.items()}
     try:
         for name, layer in layers.items():
             layer._mask_for = functools.partial(mask_for, name)

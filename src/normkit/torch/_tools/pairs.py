@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from normkit.torch._compat import private
-from normkit.torch._convert import frozen_classes, known, swap
+from normkit.torch._convert import frozen_classes, install, known, layers
 from normkit.torch._tools.batches import tensors_in
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -22,12 +22,12 @@ _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3}
 
 
 def _is_foldable(module: Any) -> bool:
-    if not private.is_plain_call(module) or "forward" in module.__dict__:
+    if not private.is_plain_call(module) or ("forward" in module.__dict__ and not install.has_our_forward(module)):
         return False
     if not isinstance(module, private.BatchNormBase):
-        return frozen_classes.is_frozen_class(module)
+        return frozen_classes.is_frozen_class(type(module))
     return module.running_mean is not None and (
-        not swap.has_own_forward(module) or known.applies_activation(type(module))
+        not layers.has_own_forward(type(module)) or known.applies_activation(type(module))
     )
 
 
@@ -39,7 +39,7 @@ def _is_producer(module: nn.Module) -> bool:
 
 
 def _scale_and_shift(norm: Any) -> tuple[Tensor, Tensor]:
-    eps = frozen_classes.fixed_eps(norm) if frozen_classes.is_frozen_class(norm) else None
+    eps = frozen_classes.fixed_eps(type(norm)) if frozen_classes.is_frozen_class(type(norm)) else None
     mean, variance = norm.running_mean.cpu().double(), norm.running_var.cpu().double()
     scale = (variance + (norm.eps if eps is None else eps)).rsqrt()
     scale = scale if norm.weight is None else scale * norm.weight.cpu().double()
