@@ -9,7 +9,7 @@ run: .venv/cli
 test: .venv/dev
 	$(BIN)/pytest -q -n 2
 
-test-slow: .venv/dev
+test-slow: .venv/libraries
 	$(BIN)/pytest -q -m slow
 
 # Some of mypy's inferences depend on the order of a set, so the seed is fixed.
@@ -41,6 +41,6 @@ gpu:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/cli .venv/dev .venv/bench: .venv/%: pyproject.toml | $(BIN)/python
+.venv/cli .venv/dev .venv/libraries .venv/bench: .venv/%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e '.[$*]'
 	touch $@

@@ -15,12 +15,22 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 
 
-@pytest.mark.parametrize("name", [name for name, path in PAGES.items() if "```python" in path.read_text("utf-8")])
+# `test_libraries.py` runs that page's.
+WITH_EXAMPLES = [
+    name for name, path in PAGES.items() if "```python" in path.read_text("utf-8") and name != "libraries.md"
+]
+
+
+def run_examples(name, folder):
+    script = folder / "page.py"
+    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", PAGES[name].read_text("utf-8"), re.DOTALL)), "utf-8")
+    return runpy.run_path(str(script))
+
+
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", PAGES[name].read_text("utf-8"), re.DOTALL)), "utf-8")
-    assert {"nk", "np"} & set(runpy.run_path(str(script)))
+    assert {"nk", "np"} & set(run_examples(name, tmp_path))
 
 
 @pytest.mark.parametrize("name", PAGES)
