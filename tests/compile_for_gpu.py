@@ -124,6 +124,33 @@ def layer_step(problem):
     y.backward(y.detach())
 
 
+def transformer_step(kind, width, tokens, added=False, scale=None):
+    x = torch.empty(4, tokens, width, dtype=BF16, requires_grad=True)
+    layer = kind(width, elementwise_affine=scale is None, dtype=BF16)
+    fused = {} if scale is None else dict.fromkeys(("scale", "shift"), torch.empty_like(x[:, :scale]).requires_grad_())
+    outputs = layer.add_norm(x, x, **fused) if added else [layer(x, **fused)]
+    torch.autograd.backward(outputs, [x.detach()] * len(outputs))
+
+
+def prelu_step(layer, shape, **fused):
+    x, slope = torch.empty(shape, dtype=BF16, requires_grad=True), torch.empty(1, requires_grad=True)
+    layer(x, activation="prelu", negative_slope=slope, **fused).backward(x.detach())
+
+
+MORE = {
+    "small": {
+        "add + modulation": lambda: transformer_step(nk.LayerNorm, 1152, 64, added=True, scale=1),
+        "prelu": lambda: prelu_step(nk.InstanceNorm3d(16), (2, 16, 32, 32, 32), scale=torch.empty(2, 16, 1, 1, 1)),
+    },
+    "large": {
+        **{f"add + rms {n}": lambda n=n: transformer_step(nk.RMSNorm, n, 512, added=True) for n in (128, 4096, 8192)},
+        **{f"modulation {n}": lambda n=n: transformer_step(nk.LayerNorm, n, 512, scale=1) for n in (128, 3072, 8192)},
+        "modulation a token": lambda: transformer_step(nk.LayerNorm, 1536, 512, scale=512),
+        "prelu on rows": lambda: prelu_step(nk.LayerNorm(768), (2048, 768)),
+    },
+}
+
+
 def synchronized_step():
     """With 64-bit offsets, too."""
     patch = pytest.MonkeyPatch()
@@ -179,7 +206,7 @@ def main(capability, part):
         }
     else:
         calls = {f"{p.kind} {p.shape} {p.activation or ''}": lambda p=p: layer_step(p) for p in PROBLEMS[part]}
-        calls |= {"synchronized": synchronized_step} if part == "small" else {}
+        calls |= MORE[part] | ({"synchronized": synchronized_step} if part == "small" else {})
     for name, call in calls.items():
         for kernel in sorted(runtime.rehearse(call), key=lambda kernel: str(kernel.constants)):
             report(kernel, name)

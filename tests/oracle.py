@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import normkit.numpy as layers
 import normkit.torch as nk
+from normkit._core.activations import ACTIVATIONS
 
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 SLOPE = 0.2
@@ -26,7 +27,13 @@ def assert_near(actual, expected, tolerance, what="", scale=0.0):
 
 
 def activate(name, z):
+    if name == "gelu_tanh":
+        return F.gelu(z, approximate="tanh")
     return z if name is None else F.leaky_relu(z, SLOPE) if name == "leaky_relu" else getattr(F, name)(z)
+
+
+# PReLU has a parameter, and tests of its own.
+FIXED_ACTIVATIONS = [name for name, activation in ACTIVATIONS.items() if not activation.learned]
 
 
 @dataclass

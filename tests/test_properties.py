@@ -4,11 +4,10 @@ import functools
 
 import pytest
 import torch
-from oracle import Problem, check, random_problem, run_numpy, run_torch
+from oracle import FIXED_ACTIVATIONS, Problem, check, random_problem, run_numpy, run_torch
 
 from normkit._backends.cpu import threads, tuning
 from normkit._core import settings
-from normkit._core.activations import ACTIVATIONS
 from normkit.torch._run import checkpointing
 
 KINDS = ["batch", "instance", "group", "layer", "rms"]
@@ -64,7 +63,7 @@ def test_group_norm_on_many_small_maps(variant, use_backend, poisoned_memory):
             check(problem, functools.partial(run_torch, device=device))
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", FIXED_ACTIVATIONS)
 @pytest.mark.parametrize("residual", [False, True])
 def test_activations(activation, residual, device):
     problem = Problem("batch", (3, 5, 70), activation=activation, residual=residual, scale=4, training=False)

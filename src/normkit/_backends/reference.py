@@ -65,10 +65,16 @@ class ReferenceKernels:
     def _per_statistic(self, plane: Values, blocks: slice) -> Values:
         return self.cast(plane[blocks][:, None, :, None, None], self.real)
 
-    def _per_channel(self, values: Values | None, otherwise: int) -> Values:
+    def _per_channel(self, values: Values | None, otherwise: float) -> Values:
         if values is None:
             return otherwise
-        return self.cast(self.flat(values), self.real).reshape(self.job.layout.groups, self.job.layout.members, 1)
+        view, sets = self.job.layout, self.job.sets
+        values = self.cast(self.flat(values), self.real).reshape(sets, 1, view.channels)
+        each_block = self.xp.broadcast_to(values, (sets, view.blocks // sets if sets > 1 else 1, view.channels))
+        return each_block.reshape(-1, 1, view.groups, view.members, 1)
+
+    def _per_parameter(self, terms: Values) -> Values:
+        return terms.sum(4).sum(1).reshape(self.job.sets, -1, self.job.layout.channels).sum(1)
 
     def _standardized(self, x: Values, counted: Values | None, statistics: Values, blocks: slice) -> _Standardized:
         xp, job, moments = self.xp, self.job, formulas.moments_in(self.xp, self.job, statistics)
@@ -83,12 +89,13 @@ class ReferenceKernels:
         return _Standardized(centred, rest, scale, x_hat=centred * scale + offset)
 
     def _activated(self, x_hat: Values, source: Call[Values] | Saved[Values], residual: Values) -> tuple[Values, ...]:
-        """The output, and the activation's derivative."""
+        """z, the output, and the activation's derivative."""
         z = x_hat * self._per_channel(source.weight, 1) + self._per_channel(source.bias, 0)
         z = z if source.residual is None else z + self.cast(residual, self.real)
         if self.job.activation is None:
-            return z, 1
-        return ACTIVATIONS[self.job.activation].formula(self.xp, z, self.job.negative_slope)
+            return z, z, 1
+        slope = self._per_channel(source.slope, self.job.negative_slope)
+        return z, *ACTIVATIONS[self.job.activation].formula(self.xp, z, slope)
 
     @_quietly
     def forward(
@@ -102,6 +109,9 @@ class ReferenceKernels:
         exchange: Callable[[], None] | None,
     ) -> None:
         xp, job, moments = self.xp, self.job, formulas.moments_in(self.xp, self.job, statistics)
+        if call.total is not None:
+            self.flat(call.total)[...] = self.flat(call.x) + (0 if call.shortcut is None else self.flat(call.shortcut))
+            call = call.replace(x=call.total)
         if job.from_running:
             moments.counts[...], moments.mean[...], moments.variance[...] = 0, call.running_mean, call.running_var
         else:
@@ -121,7 +131,7 @@ class ReferenceKernels:
         opened = xp.empty_like(self.flat(y), dtype=xp.uint8)
         added = call.x if call.residual is None else call.residual
         for blocks, counted, (x, residual, out, gate) in self._parts(call.mask, call.x, added, y, opened):
-            values, derivative = self._activated(
+            _, values, derivative = self._activated(
                 self._standardized(x, counted, statistics, blocks).x_hat, call, residual
             )
             out[...], gate[...] = only_counted(xp, values, counted), derivative == 1
@@ -150,24 +160,29 @@ class ReferenceKernels:
     def backward(
         self, saved: Saved[Values], dy: Values, *, dx: Values, dweight: Values | None, dbias: Values | None,
         dresidual: Values | None, exchange: Callable[[Values], None] | None,
+        dslope: Values | None = None, dtotal: Values | None = None,
     ) -> None:  # fmt: skip
         xp, job, moments = self.xp, self.job, formulas.moments_in(self.xp, self.job, saved.statistics)
         opened = xp.empty_like(self.flat(dy), dtype=xp.uint8)
         for place in range(8) if saved.bits is not None else ():
             opened[place::8] = saved.bits[: len(opened[place::8])] >> place & 1  # type: ignore[index]
-        arrays = [dy if array is None else array for array in (saved.x, saved.residual, dresidual)]
+        arrays = [dy if array is None else array for array in (saved.x, saved.residual, dresidual, dtotal)]
         weight_sums: Values = 0
         bias_sums: Values = 0
+        slope_sums: Values = 0
         for blocks, counted, views in self._parts(saved.mask, *arrays, dy, dx, opened):
-            x, residual, dresidual_part, dz, dx_part, gate = views
+            x, residual, dresidual_part, dtotal_part, dz, dx_part, gate = views
             forward, dz = self._standardized(x, counted, saved.statistics, blocks), self.cast(dz, self.real)
             if job.keeps_bits:
                 dz = xp.where(gate == 1, dz, dz * job.negative_slope if job.negative_slope else 0)
             elif job.recomputes_activation:
-                dz = dz * self._activated(forward.x_hat, saved, residual)[1]
+                z, _, derivative = self._activated(forward.x_hat, saved, residual)
+                if dslope is not None:
+                    slope_sums = slope_sums + self._per_parameter(only_counted(xp, xp.where(z > 0, 0, dz * z), counted))
+                dz = dz * derivative
             dz = only_counted(xp, dz, counted)
-            weight_sums = weight_sums + (dz * forward.x_hat).sum(4).sum(1).sum(0)
-            bias_sums = bias_sums + dz.sum(4).sum(1).sum(0)
+            weight_sums = weight_sums + self._per_parameter(dz * forward.x_hat)
+            bias_sums = bias_sums + self._per_parameter(dz)
             if dresidual is not None:
                 dresidual_part[...] = dz
             unscaled = dx_hat = dz * self._per_channel(saved.weight, 1)
@@ -180,7 +195,7 @@ class ReferenceKernels:
                     products = products - forward.rest * plain
                 batch = Moments(*(self._per_statistic(plane, blocks) for plane in moments))
                 unscaled = formulas.input_gradient(xp, job, forward.centred, batch, dx_hat, plain, products)
-            dx_part[...] = only_counted(xp, unscaled * forward.scale, counted)
-        for target, sums in ((dweight, weight_sums), (dbias, bias_sums)):
+            dx_part[...] = only_counted(xp, unscaled * forward.scale, counted) + (0 if dtotal is None else dtotal_part)
+        for target, sums in ((dweight, weight_sums), (dbias, bias_sums), (dslope, slope_sums)):
             if target is not None:
                 self.flat(target)[...] = sums.reshape(-1)

@@ -35,8 +35,12 @@ class Kernels(Protocol[Array]):
     def backward(
         self, saved: Saved[Array], dy: Array, *, dx: Array, dweight: Array | None, dbias: Array | None,
         dresidual: Array | None, exchange: Callable[[Array], None] | None,
+        dslope: Array | None = None, dtotal: Array | None = None,
     ) -> None:  # fmt: skip
-        """dy may be dx. `exchange` adds the other ranks' gradient sums, (statistics, 2), to ours in place."""
+        """dy may be dx, to which `dtotal` is added.
+
+        `exchange` adds the other ranks' gradient sums, (statistics, 2), to ours in place.
+        """
 
 
 class Backend(Protocol[Array]):

@@ -14,9 +14,16 @@ from normkit._core.settings import Norm
 Array = TypeVar("Array")
 
 
+class Modulation(NamedTuple, Generic[Array]):
+    """Either may be None. Both broadcast against x."""
+
+    factor: Array | None  # 1 + scale
+    shift: Array | None
+
+
 @dataclass
 class Call(Generic[Array]):
-    """activation(norm(x) * weight + bias + residual), where `mask` is True."""
+    """activation((norm(x + shortcut) * weight + bias) * factor + shift + residual), where `mask` is True."""
 
     norm: Norm
     x: Array
@@ -27,6 +34,10 @@ class Call(Generic[Array]):
     running_mean: Array | None = None
     running_var: Array | None = None
     counter: Array | None = None
+    slope: Array | None = None  # PReLU's. A back end is given it in gamma's shape
+    shortcut: Array | None = None
+    total: Array | None = None  # where a back end writes x + shortcut, or x's copy. The plan sets it
+    modulation: Modulation[Array] | None = None  # which no back end sees: it goes into sets of gamma and beta
     # What may change from step to step without a new plan.
     updates: bool = False  # the running statistics and the counter
     momentum: float | None = 0.0  # None: the plain average of all batches, which needs the counter
@@ -41,10 +52,11 @@ class Call(Generic[Array]):
         return (
             self.weight is None, self.bias is None, self.residual is None, self.mask is None, self.running_mean is None,
             self.running_var is None, self.counter is None, self.renorm is None, self.group is None,
+            self.shortcut is None,
         )  # fmt: skip
 
 
-ARRAYS = ("x", "weight", "bias", "residual", "mask", "running_mean", "running_var", "counter")
+ARRAYS = ("x", "weight", "bias", "residual", "mask", "running_mean", "running_var", "counter", "slope", "shortcut")
 
 
 class Job(NamedTuple):
@@ -53,6 +65,7 @@ class Job(NamedTuple):
     layout: Layout
     eps: float
     negative_slope: float
+    sets: int  # of gamma, beta and the slope, each for as many consecutive blocks
     dtype: str
     parameter_dtype: str
     running_dtype: str
@@ -61,6 +74,11 @@ class Job(NamedTuple):
     from_running: bool
     has_weight: bool
     has_bias: bool
+    has_slope: bool  # as a parameter
+    has_sets: bool
+    set_a_row: bool  # each row has its own parameters, so their gradients need no sums
+    has_shortcut: bool
+    writes_total: bool  # which is saved in x's place. Only by rows
     has_residual: bool
     has_running: bool
     has_counter: bool
@@ -87,7 +105,7 @@ class Job(NamedTuple):
     @property
     def unsized(self) -> "Job":
         """Without the layout and the numbers, which compiled code takes as arguments."""
-        return tuple.__new__(Job, (None, 0.0, 0.0, *self[3:]))
+        return tuple.__new__(Job, (None, 0.0, 0.0, 0, *self[4:]))
 
     @property
     def keeps_residual(self) -> bool:
@@ -105,6 +123,7 @@ def job_for(
     """The formulas need no types. Unless the call `learns`, gamma and beta get no gradients."""
     norm, added, masked = call.norm, call.residual is not None, call.mask is not None
     activation = None if norm.activation is None else ACTIVATIONS[norm.activation]
+    learned = call.slope is not None
     tracks, renorm = call.running_mean is not None, call.renorm is not None
     sync = call.group is not None and not norm.ghost_size
     may_be_single = masked or sync or layout.rows * layout.span == 1
@@ -120,10 +139,18 @@ def job_for(
         eps=float(norm.eps),
         activation=norm.activation,
         negative_slope=float(norm.negative_slope) if activation is not None and activation.has_slope else 0.0,
-        centred=norm.kind != "rms",
+        centred=norm.centred and norm.kind != "rms",
         from_running=norm.from_running,
         has_weight=call.weight is not None,
         has_bias=call.bias is not None,
+        sets=norm.sets,
+        has_slope=learned,
+        has_sets=norm.sets > 1,
+        set_a_row=norm.sets > 1
+        and norm.sets * layout.members == layout.size
+        and not (masked or norm.from_running or learned),
+        has_shortcut=call.shortcut is not None,
+        writes_total=call.shortcut is not None or norm.copies_input,
         has_residual=added,
         has_running=tracks,
         has_counter=call.counter is not None,
@@ -147,6 +174,7 @@ class Saved(NamedTuple, Generic[Array]):
     x: Array | None
     weight: Array | None
     bias: Array | None
+    slope: Array | None
     residual: Array | None
     mask: Array | None
     statistics: Array  # float64 planes as bytes, which hooks that compress saved tensors leave whole
@@ -156,7 +184,8 @@ class Saved(NamedTuple, Generic[Array]):
 def saved_by(job: Job, call: Call[Array], statistics: Array, bits: Array | None) -> tuple[Array | None, ...]:
     """The fields of `Saved`."""
     bias, residual = (call.bias, call.residual) if job.recomputes_activation else (None, None)
-    return call.x if job.keeps_input else None, call.weight, bias, residual, call.mask, statistics, bits
+    x = call.total if job.writes_total else call.x if job.keeps_input else None
+    return x, call.weight, bias, call.slope, residual, call.mask, statistics, bits
 
 
 @functools.cache
@@ -170,7 +199,8 @@ def present(record: object, names: Sequence[str]) -> tuple[str, ...]:
 
 
 class Gradients(NamedTuple, Generic[Array]):
-    x: Array
+    x: Array  # also the shortcut's
     weight: Array | None
     bias: Array | None
     residual: Array | None
+    slope: Array | None = None

@@ -57,7 +57,7 @@ class Window(NamedTuple):
 
 def samples_per_block(norm: Norm, batch: int) -> int:
     if norm.from_running:
-        return batch
+        return batch // norm.sets
     return min(norm.ghost_size or batch, batch) if norm.kind == "batch" else 1
 
 
@@ -110,7 +110,11 @@ def memory_order(norm: Norm, shape: Sequence[int], strides: Sequence[int]) -> tu
 
 def parameter_order(norm: Norm, order: Sequence[int]) -> tuple[int, ...]:
     """The order in which gamma's axes meet the input's memory."""
-    if not norm.trailing:
-        return (0,)
     first = len(order) - len(norm.shape)
-    return tuple([axis - first for axis in order if axis >= first])
+    own = [axis - first for axis in order if axis >= first] if norm.trailing else [0]
+    return tuple(own) if norm.sets == 1 else (0, *[axis + 1 for axis in own])
+
+
+def parameter_shape(norm: Norm, shape: Sequence[int]) -> tuple[int, ...]:
+    each = norm.shape if norm.trailing else (shape[1],)
+    return each if norm.sets == 1 else (norm.sets, *each)

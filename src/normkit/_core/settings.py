@@ -25,6 +25,9 @@ class Norm(NamedTuple):
     ghost_size: int | None = None
     allow_single: bool = False
     shifts_only: bool = False  # the scale is 1, so no gradient depends on x, and the residual's is x's own
+    centred: bool = True  # False takes the root mean square of any kind's values, as RMS norm does
+    sets: int = 1  # of gamma and beta, along a new first axis: one for each sample, or each run of rows
+    copies_input: bool = False  # the backward pass must not depend on x, which the caller may overwrite
 
     @property
     def trailing(self) -> bool:
@@ -46,9 +49,14 @@ def _is_real(value: object) -> TypeGuard[float]:
     return isinstance(value, (float, Real))  # `float` first, as asking `Real` is slow
 
 
-def check_activation(activation: object, negative_slope: object) -> None:
+def check_activation(activation: object, negative_slope: object, has_slope: bool = False) -> None:
+    """`has_slope` says that PReLU has its array."""
     if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
         raise ValueError(f"activation must be None or one of {', '.join(ACTIVATIONS)}; got {activation!r}")
+    if activation == "prelu" and not has_slope:
+        raise TypeError(
+            "the activation 'prelu' needs a tensor or array as negative_slope; for a number, use 'leaky_relu'"
+        )
     if not (_is_real(negative_slope) and -math.inf < negative_slope < math.inf):
         raise ValueError(f"negative_slope must be a finite number, got {negative_slope!r}")
 
@@ -58,10 +66,10 @@ def check_eps(eps: object) -> None:
         raise ValueError(f"eps must be positive (or 0) and finite, got {eps!r}; the usual value is 1e-5")
 
 
-def check_norm(norm: Norm) -> None:
+def check_norm(norm: Norm, has_slope: bool = False) -> None:
     """A layer's attributes can change without being set, so each new plan checks them again."""
     check_eps(norm.eps)
-    check_activation(norm.activation, norm.negative_slope)
+    check_activation(norm.activation, norm.negative_slope, has_slope)
     check_ghost_size(norm.ghost_size)
 
 

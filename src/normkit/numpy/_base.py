@@ -1,17 +1,18 @@
 """What all NumPy layers share: state, input checks, and the way to and from memory order."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from normkit._core import settings
+from normkit._core import modulation, settings
 from normkit._core.activations import DEFAULT_SLOPE
-from normkit._core.call import Call, Gradients, Saved
+from normkit._core.call import Call, Gradients, Modulation
 from normkit._core.settings import Norm
 from normkit._core.shape_checks import check_mask_shape, check_trailing_shape, check_values_per_statistic
-from normkit.numpy._plan import Plan, plan_for
+from normkit.numpy import _modulation
+from normkit.numpy._modulation import AllGradients, Backward
 
 # Attribute, PyTorch's key for it, and its starting value.
 _STATE = {
@@ -48,13 +49,30 @@ def _flags(mask: ArrayLike) -> np.ndarray:
     return array.astype(bool)
 
 
+class Fused(TypedDict, total=False):
+    activation: str | None
+    negative_slope: ArrayLike
+    scale: ArrayLike | None
+    shift: ArrayLike | None
+    residual: ArrayLike | None
+    mask: ArrayLike | None
+
+
 class _Forward(NamedTuple):
-    """What `backward` needs. An empty input has no plan, and its gradients are known at once."""
+    """What `backward` needs."""
 
     shape: tuple[int, ...]
-    plan: Plan | None = None
-    saved: Saved[np.ndarray] | None = None
-    zeros: Gradients[Any] | None = None
+    backward: Backward
+    # Of scale, shift and slope: as each was given, and as it met the input.
+    shapes: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
+    total: np.ndarray | None
+
+
+def _of_nothing(call: Call[np.ndarray]) -> Backward:
+    """For an empty input."""
+    arrays, zeros = (call.x, call.weight, call.bias, call.residual), np.zeros_like(call.x)
+    found = Gradients[Any](*(None if array is None else np.zeros_like(array) for array in arrays))
+    return lambda dy, dtotal: AllGradients(found, zeros, zeros, zeros)
 
 
 class Layer:
@@ -66,6 +84,9 @@ class Layer:
     running_var: Any
     momentum: float | None
     renorm: tuple[float, float] | None = None
+    grad_scale: np.ndarray | None = None
+    grad_shift: np.ndarray | None = None
+    grad_negative_slope: np.ndarray | None = None
     _ranks: ClassVar[tuple[int, ...]] = ()  # of the inputs that it takes; empty for any
 
     def __init__(self, shape: tuple[int, ...] | None, state: tuple[str, ...], axis: int | None) -> None:
@@ -197,27 +218,41 @@ class Layer:
             )
         return (channels,)
 
-    def forward(
+    def forward(self, x: ArrayLike, **fused: Unpack[Fused]) -> np.ndarray:
+        """activation((gamma * x_hat + beta) * (1 + scale) + shift + residual), leaving out where `mask` is False."""
+        return self._forward(x, None, **fused)
+
+    def _forward(
         self,
         x: ArrayLike,
+        shortcut: ArrayLike | None,
+        /,
         *,
         activation: str | None = None,
-        negative_slope: float = DEFAULT_SLOPE,
+        negative_slope: Any = DEFAULT_SLOPE,
+        scale: ArrayLike | None = None,
+        shift: ArrayLike | None = None,
         residual: ArrayLike | None = None,
         mask: ArrayLike | None = None,
     ) -> np.ndarray:
-        """activation(gamma * x_hat + beta + residual). Positions where `mask` is False are left out."""
+        slope = None
+        if activation == "prelu" and not isinstance(negative_slope, float | int):
+            slope, negative_slope = _numbers("negative_slope", negative_slope), DEFAULT_SLOPE
         if activation is not None:
-            settings.check_activation(activation, negative_slope)
+            settings.check_activation(activation, negative_slope, has_slope=slope is not None)
         given = _numbers("x", x)
         norm = self._norm(given.dtype, activation, negative_slope)
         parameter_shape = self._checked_shape(norm, given.shape)
         x = self._channels_first(given)
-        if residual is not None:
-            residual = _numbers("residual", residual)
-            if residual.shape != given.shape:
-                raise ValueError(f"residual must have the input's shape {given.shape}, got {residual.shape}")
-            residual = self._channels_first(residual)
+        residual = None if residual is None else self._like_input("residual", residual, given.shape)
+        shortcut = None if shortcut is None else self._like_input("shortcut", shortcut, given.shape)
+        shapes, broadcast = {}, {}
+        if scale is not None or shift is not None or slope is not None:
+            for name, values in {"scale": scale, "shift": shift, "negative_slope": slope}.items():
+                if values is not None:
+                    array = _numbers(name, values)
+                    broadcast[name] = self._broadcastable(name, array, given.shape)
+                    shapes[name] = array.shape, broadcast[name].shape
         if mask is not None:
             mask = _flags(mask)
             mask = self._channels_first(mask) if mask.ndim == given.ndim else mask
@@ -228,15 +263,34 @@ class Layer:
             check_values_per_statistic(norm, x.shape, mask is not None)
         self._take_shape(parameter_shape)
         call = self._describe(norm, x, residual, mask)
-        if empty:
-            arrays = (x, call.weight, call.bias, residual)
-            zeros = Gradients(*(None if array is None else np.zeros_like(array) for array in arrays))
-            self._latest = _Forward(given.shape, zeros=zeros)
-            return np.zeros_like(given)
-        plan = plan_for(call)
-        y, saved = plan.forward(call)
-        self._latest = _Forward(given.shape, plan, saved)
+        call.shortcut, call.slope = shortcut, broadcast.get("negative_slope")
+        if scale is not None or shift is not None:
+            factor = (
+                None if scale is None else np.add(broadcast["scale"], 1, dtype=np.promote_types(x.dtype, np.float32))
+            )
+            call.modulation = Modulation(factor, broadcast.get("shift"))
+        if shortcut is not None and (empty or x.shape[-1] == 1):  # which no kernel adds
+            call.x, call.shortcut = (x + shortcut).astype(x.dtype), None
+            call.total = call.x
+        total = call.total
+        y, backward = (np.zeros_like(x), _of_nothing(call)) if empty else _modulation.run(call)
+        self._latest = _Forward(given.shape, backward, shapes, call.total if total is None else total)
         return self._as_given(y)
+
+    def _like_input(self, name: str, values: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+        array = _numbers(name, values)
+        if array.shape != shape:
+            raise ValueError(f"{name} must have the input's shape {shape}, got {array.shape}")
+        return self._channels_first(array)
+
+    def _broadcastable(self, name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """With the rank and the order of axes that the input has inside."""
+        if name != "negative_slope":
+            modulation.check_modulation(shape, **{name: array})
+            return self._channels_first(array.reshape((1,) * (len(shape) - array.ndim) + array.shape))
+        inside = self._channels_first(np.broadcast_to(0, shape)).shape
+        modulation.check_slope(inside, array.shape)
+        return modulation.along_channels(array, len(inside))[None]
 
     def _describe(self, norm: Norm, x: np.ndarray, residual: np.ndarray | None, mask: Any) -> Call[np.ndarray]:
         for name in self._state:
@@ -256,25 +310,37 @@ class Layer:
             call.renorm = self.renorm if self.training else None
         return call
 
-    def __call__(self, x: ArrayLike, **options: Any) -> np.ndarray:
-        return self.forward(x, **options)
+    def __call__(self, x: ArrayLike, **fused: Unpack[Fused]) -> np.ndarray:
+        return self.forward(x, **fused)
 
     def _as_given(self, array: np.ndarray) -> np.ndarray:
         if self.axis == 1:
             return array
         return array[:, 0] if self.axis is None else np.moveaxis(array, 1, self.axis)
 
-    def backward(self, dy: ArrayLike) -> np.ndarray:
-        """dx for the latest forward pass. Also sets `grad_gamma`, `grad_beta` and `grad_residual`."""
+    def backward(self, dy: ArrayLike, dtotal: ArrayLike | None = None) -> np.ndarray:
+        """dx for the latest forward pass. Also sets the `grad_*` attributes.
+
+        After `add_norm`, `dtotal` is the sum's own gradient, and dx is the shortcut's too.
+        """
         if self._latest is None:
             raise RuntimeError("backward needs a forward pass first: call forward(x)")
-        shape, plan, saved, gradients = self._latest
+        shape, backward, shapes, total = self._latest
         dy = _numbers("dy", dy)
         if dy.shape != shape:
             raise ValueError(f"dy must have the shape of the latest output, {shape}; got {dy.shape}")
-        if plan is not None and saved is not None:
-            gradients = plan.backward(saved, self._channels_first(dy))
-        assert gradients is not None
-        dresidual = None if gradients.residual is None else self._as_given(gradients.residual)
-        vars(self).update(grad_gamma=gradients.weight, grad_beta=gradients.bias, grad_residual=dresidual)
-        return self._as_given(gradients.x)
+        if dtotal is not None and total is None:
+            raise ValueError("dtotal is the gradient of add_norm's sum, but the latest pass was a plain forward")
+        dtotal = None if dtotal is None else self._like_input("dtotal", dtotal, shape)
+        in_kernel = dtotal is not None and shape[-1] > 1
+        gradients, *broadcast = backward(self._channels_first(dy), dtotal if in_kernel else None)
+        found = {"gamma": gradients.weight, "beta": gradients.bias}
+        found["residual"] = None if gradients.residual is None else self._as_given(gradients.residual)
+        for name, values in zip(("scale", "shift", "negative_slope"), broadcast, strict=True):
+            found[name] = self._summed(name, values, *shapes[name]) if name in shapes else None
+        vars(self).update({f"grad_{name}": values for name, values in found.items()})
+        return self._as_given(gradients.x if dtotal is None or in_kernel else gradients.x + dtotal)
+
+    def _summed(self, name: str, values: Any, given: tuple[int, ...], inside: tuple[int, ...]) -> np.ndarray:
+        summed = _modulation.summed_to(inside, values)
+        return (summed if name == "negative_slope" else self._as_given(summed)).reshape(given)

@@ -1,11 +1,13 @@
 """The NumPy layers. Each says only which norm it is."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from normkit._core.settings import Norm, check_count, check_groups, check_renorm_has_running, check_training_eps
-from normkit.numpy._base import Layer
+from normkit.numpy._base import Fused, Layer
 
 
 def _channel_shape(channels: int | None) -> tuple[int] | None:
@@ -144,7 +146,17 @@ class GroupNorm(Layer):
         return Norm("group", self.eps, activation, negative_slope, groups=self.groups)
 
 
-class LayerNorm(Layer):
+class _Trailing(Layer):
+    def add_norm(self, x: ArrayLike, shortcut: ArrayLike, **fused: Unpack[Fused]) -> tuple[np.ndarray, np.ndarray]:
+        """The norm of x + shortcut, and that sum. `backward` reads the sum again, so do not change it."""
+        if shortcut is None:
+            raise TypeError("shortcut must be an array, got None; without one, call forward")
+        y = self._forward(x, shortcut, **fused)
+        assert self._latest is not None and self._latest.total is not None
+        return y, self._latest.total
+
+
+class LayerNorm(_Trailing):
     """Statistics over the trailing axes, whose sizes are `shape`."""
 
     def __init__(self, shape: int | Sequence[int], *, eps: float = 1e-5, affine: bool = True) -> None:
@@ -155,7 +167,7 @@ class LayerNorm(Layer):
         return Norm("layer", self.eps, activation, negative_slope, shape=self._shape or ())
 
 
-class RMSNorm(Layer):
+class RMSNorm(_Trailing):
     """Divides by the root mean square over the trailing axes. It has no beta.
 
     `eps=None` is the machine epsilon of the arithmetic: float32's, or float64's.

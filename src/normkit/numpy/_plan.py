@@ -30,7 +30,7 @@ def _dense(array: np.ndarray, spare: np.ndarray) -> np.ndarray:
 class Plan:
     def __init__(self, call: Call[np.ndarray], threads: int) -> None:
         norm, x = call.norm, call.x
-        settings.check_norm(norm)
+        settings.check_norm(norm, has_slope=call.slope is not None)
         check_values_per_statistic(norm, x.shape, call.mask is not None)
         self.order = layout.memory_order(norm, x.shape, x.strides)
         self.parameter_order = layout.parameter_order(norm, self.order)
@@ -66,17 +66,20 @@ class Plan:
         residual = None if call.residual is None else call.residual.transpose(self.order)
         if residual is not None:
             residual = np.array(residual, x.dtype, order="C") if job.keeps_residual else _dense(residual, y)
-        call.x, call.weight, call.bias, call.residual = (
-            x,
-            self._parameter(call.weight),
-            self._parameter(call.bias),
-            residual,
-        )
+        call.x, call.residual = x, residual
+        call.weight, call.bias, call.slope = map(self._parameter, (call.weight, call.bias, call.slope))
+        if call.shortcut is not None:
+            call.shortcut, call.total = (
+                np.ascontiguousarray(call.shortcut.transpose(self.order), x.dtype),
+                empty_like(x),
+            )
         call.mask = None if call.mask is None else np.ascontiguousarray(call.mask.transpose(self.order))
         self.kernels.forward(call, y=y, statistics=statistics, bits=bits, updates=call.updates, exchange=None)
-        return y.transpose(self.inverse), Saved._make(saved_by(job, call, statistics, bits))
+        saved: Saved[np.ndarray] = Saved._make(saved_by(job, call, statistics, bits))
+        call.total = None if call.total is None else call.total.transpose(self.inverse)
+        return y.transpose(self.inverse), saved
 
-    def backward(self, saved: Saved[np.ndarray], dy: np.ndarray) -> Gradients[np.ndarray]:
+    def backward(self, saved: Saved[np.ndarray], dy: np.ndarray, dtotal: np.ndarray | None) -> Gradients[np.ndarray]:
         assert saved.x is not None
         job, dy, dx = self.job, dy.transpose(self.order), empty_like(saved.x)
         dresidual = empty_like(dx) if job.has_residual else None
@@ -84,15 +87,19 @@ class Plan:
             dresidual[...] = dy
         dweight = None if saved.weight is None else np.empty_like(saved.weight)
         dbias = np.empty_like(saved.weight) if job.has_bias else None
+        dslope = None if saved.slope is None else np.empty_like(saved.slope)
+        dtotal = None if dtotal is None else np.ascontiguousarray(dtotal.transpose(self.order), dx.dtype)
         written = dresidual if job.writes_dresidual else None
         self.backward_kernels.backward(
-            saved, _dense(dy, dx), dx=dx, dweight=dweight, dbias=dbias, dresidual=written, exchange=None
-        )
+            saved, _dense(dy, dx), dx=dx, dweight=dweight, dbias=dbias, dresidual=written, exchange=None,
+            dslope=dslope, dtotal=dtotal,
+        )  # fmt: skip
         return Gradients(
             x=dx.transpose(self.inverse),
             weight=None if dweight is None else dweight.transpose(self.parameter_inverse),
             bias=None if dbias is None else dbias.transpose(self.parameter_inverse),
             residual=None if dresidual is None else dresidual.transpose(self.inverse),
+            slope=None if dslope is None else dslope.transpose(self.parameter_inverse),
         )
 
 

@@ -1,7 +1,7 @@
 """The layers that users build: PyTorch's classes, with normkit's forward."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,11 @@ from torch.fx.proxy import TraceError
 from normkit import _moved
 from normkit._core import settings
 from normkit._core.activations import DEFAULT_SLOPE
+from normkit.torch import functional
 from normkit.torch._compat import patches
 from normkit.torch._modules import calls, half
 from normkit.torch._modules.calls import BATCH_OPTIONS
+from normkit.torch._run import modulation
 from normkit.torch._run.checks import NOT_QUANTIZABLE, refuse_to_script
 
 if TYPE_CHECKING:
@@ -48,17 +50,20 @@ class Layer(_AnyModule):
         input: Tensor,
         *,
         activation: str | None = None,
-        negative_slope: float = DEFAULT_SLOPE,
+        negative_slope: Any = DEFAULT_SLOPE,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
         residual: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
-        """activation(norm(input) + residual). Positions where `mask` is False are left out."""
+        """activation(norm(input) * (1 + scale) + shift + residual). Positions where `mask` is False are left out."""
         if not isinstance(input, Tensor):
-            return self._traced(
-                input, activation=activation, negative_slope=negative_slope, residual=residual, mask=mask
-            )
+            given = {"activation": activation, "scale": scale, "shift": shift, "residual": residual, "mask": mask}
+            return self._traced(input, negative_slope=negative_slope, **given)
         call = self._normkit_family.describe(self, input, activation, negative_slope)
         call.residual, call.mask = residual, mask
+        if scale is not None or shift is not None or activation == "prelu":
+            modulation.take(call, scale, shift)
         return calls.run(self, call)
 
     def _traced(self, x: object, *, negative_slope: float, **given: object) -> Any:
@@ -186,13 +191,19 @@ class GroupNorm(Layer, nn.GroupNorm):
         super().__init__(num_groups, num_channels, *arguments, **options)
 
 
-class LayerNorm(Layer, nn.LayerNorm):
+class Trailing(Layer):
+    def add_norm(self, x: Tensor, shortcut: Tensor, **fused: Unpack[functional.Fused]) -> tuple[Tensor, Tensor]:
+        """The norm of x + shortcut, and that sum."""
+        return calls.add_norm(self, x, shortcut, **fused)
+
+
+class LayerNorm(Trailing, nn.LayerNorm):
     """`torch.nn.LayerNorm`."""
 
     _normkit_family = calls.LAYER
 
 
-class RMSNorm(Layer, nn.RMSNorm):
+class RMSNorm(Trailing, nn.RMSNorm):
     """`torch.nn.RMSNorm`."""
 
     _normkit_family = calls.RMS

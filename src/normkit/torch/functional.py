@@ -1,11 +1,11 @@
 """`torch.nn.functional`'s norms, with the same signatures.
 
-Each also takes `activation`, `negative_slope`, `residual` and `mask`, and computes
-activation(norm(input) + residual) with the positions where `mask` is False left out.
+Each also takes `activation`, `negative_slope`, `scale`, `shift`, `residual` and `mask`, and computes
+activation(norm(input) * (1 + scale) + shift + residual) with the positions where `mask` is False left out.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor
@@ -15,15 +15,18 @@ from normkit import _moved
 from normkit._core.activations import DEFAULT_SLOPE
 from normkit._core.call import Call
 from normkit._core.settings import Kind, Norm
-from normkit.torch._run.dispatch import normalize
+from normkit.torch._run import modulation
+from normkit.torch._run.dispatch import add_normalize, normalize
 
-__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
+__all__ = ["add_layer_norm", "add_rms_norm", "batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
 __getattr__ = _moved.finder(__name__)
 
 
 class Fused(TypedDict, total=False):
     activation: str | None
-    negative_slope: float
+    negative_slope: float | Tensor
+    scale: Tensor | None
+    shift: Tensor | None
     residual: Tensor | None
     mask: Tensor | None
 
@@ -42,7 +45,9 @@ def _normalize(
     momentum: float = 0.0,
     *,
     activation: str | None = None,
-    negative_slope: float = DEFAULT_SLOPE,
+    negative_slope: Any = DEFAULT_SLOPE,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     residual: Tensor | None = None,
     mask: Tensor | None = None,
     _run: Callable[[Call[Tensor]], Tensor] = normalize,
@@ -51,6 +56,8 @@ def _normalize(
     norm = Norm(kind, eps, activation, negative_slope, from_running=not from_batch, groups=groups, shape=axes)
     call = Call(norm, x, weight, bias, residual, mask, running_mean, running_var)
     call.updates, call.momentum = bool(from_batch) and running_mean is not None, momentum
+    if scale is not None or shift is not None or activation == "prelu":
+        modulation.take(call, scale, shift)
     return _run(call)
 
 
@@ -145,3 +152,34 @@ def rms_norm(
         return _node(rms_norm, input, normalized_shape, weight, eps, **fused)
     eps = default_rms_eps(input) if eps is None else eps
     return _normalize("rms", input, weight, None, eps, shape=normalized_shape, **fused)
+
+
+def _added(norm: Callable[..., Any], x: Tensor, shortcut: Tensor, *arguments: object, **fused: object) -> Any:
+    if isinstance(x, Proxy):
+        return norm(total := x + shortcut, *arguments, **fused), total
+    return norm(x, *arguments, **fused, _run=lambda call: add_normalize(call, shortcut))
+
+
+def add_layer_norm(
+    input: Tensor,
+    shortcut: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    **fused: Unpack[Fused],
+) -> tuple[Tensor, Tensor]:
+    """`layer_norm` of input + shortcut, and that sum."""
+    return _added(layer_norm, input, shortcut, normalized_shape, weight, bias, eps, **fused)
+
+
+def add_rms_norm(
+    input: Tensor,
+    shortcut: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    **fused: Unpack[Fused],
+) -> tuple[Tensor, Tensor]:
+    """`rms_norm` of input + shortcut, and that sum."""
+    return _added(rms_norm, input, shortcut, normalized_shape, weight, eps, **fused)

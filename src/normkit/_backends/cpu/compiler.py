@@ -97,6 +97,7 @@ def by_variant(choose: Callable[[Variant], Any]) -> Any:
 def _source_digest() -> str:
     here = Path(__file__).parent
     shared = [here / name for name in ("compiler.py", "machine.py", "tuning.py", "../../_core/layout.py")]
+    shared.append(here / "../../_core/activations.py")
     return hashlib.sha256(
         b"".join(path.read_bytes() for path in sorted(here.glob("kernels/*.py")) + shared)
     ).hexdigest()

@@ -25,7 +25,7 @@ from normkit._backends.cpu.kernels.call import (
     pack_work_area,
 )
 from normkit._backends.cpu.kernels.memory import BIT_SLACK
-from normkit._backends.cpu.kernels.tiles import PARTIAL_PLANES, SUM_PLANES, TABLE_PLANES
+from normkit._backends.cpu.kernels.tiles import PARTIAL_PLANES, SUM_PLANES, TABLE_PLANES, TOTAL_PLANES
 from normkit._backends.cpu.machine import LANES
 from normkit._backends.cpu.threads import MOST_THREADS, Team
 from normkit._backends.cpu.tiling import choose_tiling, prefetch_distances, streams
@@ -98,22 +98,36 @@ def _pass_for(job: Job, order: str, periodic: bool, backward: bool) -> _Pass:
         centred=job.centred,
         one_pass=backward and job.from_running,
         periodic=periodic,
+        learns_slope=job.has_slope,
+        set_a_row=job.set_a_row and order == "rows",
+        adds_shortcut=job.writes_total if backward else job.has_shortcut,
+        copies_input=job.writes_total and not (backward or job.has_shortcut),
     )
+    adds = job.has_shortcut and not backward
     has = {
         "statistics": backward,
         "bits": backward and job.keeps_bits,
         "x": True,
         "weight": job.has_weight,
         "bias": job.has_bias and (job.recomputes_activation or not backward),
+        "slope": job.has_slope,
+        **dict.fromkeys(("augend", "shortcut"), adds),
+        "copy": variant.copies_input,
         "residual": variant.adds_residual,
         "mask": job.masked,
         **dict.fromkeys(("running_mean", "running_var"), job.has_running and not backward),
         "counter": job.has_counter and not backward,
     }
     arrays = [name for name, given in has.items() if given]
-    first = ("work", "out", "dy", "dz", "dweight", "dbias") if backward else ("work", "out", "statistics", "bits")
+    first = (
+        ("work", "out", "dy", "dz", "dweight", "dbias", "dslope", "dtotal")
+        if backward
+        else ("work", "out", "statistics", "bits")
+    )
     pack = NORM.struct([*first, *arrays, *(() if backward else ("updates", "momentum"))], last="momentum").pack
-    return _Pass(compiled_kernel(entry.backward if backward else entry.forward, NORM, variant), getter(*arrays), pack)
+    in_call = {"x": "total" if adds else "x", "augend": "x", "copy": "total"}
+    kernel = compiled_kernel(entry.backward if backward else entry.forward, NORM, variant)
+    return _Pass(kernel, getter(*[in_call.get(name, name) for name in arrays]), pack)
 
 
 class CpuKernels(Generic[Array]):
@@ -126,12 +140,15 @@ class CpuKernels(Generic[Array]):
         # The steps of a forward pass that needs a single entry into the kernel.
         alone = self.workers == 1 and not self.two_passes
         self.all_at_once = 0 if not alone else CORRECT | WRITE if job.from_running else _ALL_STEPS
-        self.tiles_write_parameters = tiling.order == "rows" and tiling.pieces > 1
+        self.tiles_write_parameters = tiling.order == "rows" and (tiling.pieces > 1 or job.set_a_row)
         plane, channels = padded(tiling.width), job.layout.channels
         totals_plane = plane if self.tiles_write_parameters or tiling.period > 1 else padded(channels)
+        totals_stride = totals_plane if job.has_sets and not self.tiles_write_parameters else 0
+        if totals_stride:
+            totals_plane *= min(view.blocks // self.workers + 2, view.blocks)
         self.partial_plane = padded(view.statistics if self.two_passes else tiling.tile_groups)
         own_partials = 0 if self.two_passes else PARTIAL_PLANES * self.partial_plane
-        worker_stride = (TABLE_PLANES + SUM_PLANES) * plane + 2 * totals_plane + own_partials
+        worker_stride = (TABLE_PLANES + SUM_PLANES) * plane + TOTAL_PLANES * totals_plane + own_partials
         self.partials_start = self.workers * worker_stride
         shared = tiling.pieces * PARTIAL_PLANES * self.partial_plane if self.two_passes else 0
         self.statistics_start = self.partials_start + shared
@@ -150,7 +167,7 @@ class CpuKernels(Generic[Array]):
         ) + pack_work_area(
             shares_partials=self.two_passes, reals_per_double=1 if job.dtype == "float64" else 2, plane=plane,
             totals_plane=totals_plane, partial_plane=self.partial_plane, worker_stride=worker_stride,
-            partials_start=self.partials_start,
+            partials_start=self.partials_start, set_stride=channels * job.has_sets, totals_stride=totals_stride,
         )  # fmt: skip
         self.forward_record = sizes + pack_streams(streams=streams(job, tiling, backward=False))
         unsized, periodic = job.unsized, tiling.period > 1
@@ -210,6 +227,7 @@ class CpuKernels(Generic[Array]):
     def backward(
         self, saved: Saved[Array], dy: Array, *, dx: Array, dweight: Array | None, dbias: Array | None,
         dresidual: Array | None, exchange: Callable[[Array], None] | None,
+        dslope: Array | None = None, dtotal: Array | None = None,
     ) -> None:  # fmt: skip
         (kernel, arrays, pack), address = self.backward_pass, self.address
         out = address(dx)
@@ -220,10 +238,12 @@ class CpuKernels(Generic[Array]):
             out if dresidual is None else address(dresidual),
             0 if dweight is None else address(dweight),
             0 if dbias is None else address(dbias),
+            0 if dslope is None else address(dslope),
+            0 if dtotal is None else address(dtotal),
             *map(address, arrays(saved._replace(x=dy) if saved.x is None else saved)),
         )
         record += self.backward_record
-        finish = 0 if self.tiles_write_parameters or (dweight is None and dbias is None) else FINISH
+        finish = 0 if self.tiles_write_parameters or (dweight is None and dbias is None and dslope is None) else FINISH
         steps = REDUCE if self.job.from_running else REDUCE | WRITE
         if self.all_at_once:
             kernel.run(record, steps | finish, 0)

@@ -38,7 +38,7 @@ def choose_tiling(job: Job, threads: int) -> Tiling:
     # Columns pay for a table entry each, which enough rows win back where runs are short.
     short_runs = layout.span <= min(layout.rows, 32) * LANES // 16 and layout.span % LANES and not job.masked
     if job.by_rows:
-        return _tile_rows(layout, item, workers)
+        return _tile_rows(layout, item, workers, sets=1 if job.set_a_row else job.sets)
     if _groups_make_rows(job, workers):
         rows = Layout(blocks=layout.statistics, rows=1, groups=1, members=layout.members * layout.span, span=1)
         return _tile_rows(rows, item, workers)._replace(repeat=layout.span, period=layout.groups)
@@ -58,6 +58,7 @@ def _groups_make_rows(job: Job, workers: int) -> bool:
     """Whether it pays to write gamma out for every element of a sample, to spare a sum for every short run."""
     layout, length = job.layout, job.layout.members * job.layout.span
     suits = layout.rows == 1 and min(layout.groups, layout.members, layout.span) > 1 and not job.extended
+    suits = suits and not (job.has_sets or job.has_slope)
     fits = layout.span < tuning.SHORT_RUN <= length and layout.channels * layout.span <= tuning.LONG_ROW
     return suits and fits and layout.blocks >= 8 * workers
 
@@ -99,13 +100,13 @@ def _pieces(job: Job, tiles: int, tile_bytes: int, most: int, workers: int) -> i
     return max(1, min(wanted, most) // multiple) * multiple
 
 
-def _tile_rows(layout: Layout, item: int, workers: int) -> Tiling:
-    rows, length = layout.blocks, layout.members
-    view = Layout(blocks=1, rows=1, groups=rows, members=1, span=length)
-    if length > tuning.LONG_ROW or (length >= 2 * tuning.ROW_PIECE and rows < 16 * workers):
+def _tile_rows(layout: Layout, item: int, workers: int, sets: int = 1) -> Tiling:
+    rows, length = layout.blocks // sets, layout.members
+    view = Layout(blocks=sets, rows=1, groups=rows, members=1, span=length)
+    if length > tuning.LONG_ROW or (length >= 2 * tuning.ROW_PIECE and layout.blocks < 16 * workers):
         pieces = -(-length // (tuning.ROW_PIECE * workers)) * workers
         return Tiling("rows", view, workers, rows, pieces, splits_span=True)
-    return Tiling("rows", view, workers, _even(rows, tuning.SMALL_TILE // (length * item), 1, workers))
+    return Tiling("rows", view, workers, _even(rows, tuning.SMALL_TILE // (length * item), sets, workers))
 
 
 def _tile_runs(job: Job, item: int, workers: int) -> Tiling:

@@ -20,6 +20,8 @@ from normkit._core.call import Call, Job, Saved
 from normkit.torch._compat import private
 
 _WRITE, _FINISH = arguments.WRITE.value, arguments.FINISH.value
+_WANTS_DGAMMA, _WANTS_DBETA = arguments.WANTS_DGAMMA.value, arguments.WANTS_DBETA.value
+_WANTS_DSLOPE, _HAS_DTOTAL = arguments.WANTS_DSLOPE.value, arguments.HAS_DTOTAL.value
 _UNTILED_STEPS = ("publish", "finish", "rows_finish")
 
 
@@ -33,6 +35,9 @@ class Arrays(NamedTuple):
     bits: Tensor | None = None
     gamma: Tensor | None = None
     beta: Tensor | None = None
+    slope: Tensor | None = None
+    shortcut: Tensor | None = None
+    total: Tensor | None = None
     statistics: Tensor | None = None
     running_mean: Tensor | None = None
     running_var: Tensor | None = None
@@ -41,6 +46,7 @@ class Arrays(NamedTuple):
     dresidual: Tensor | None = None
     dgamma: Tensor | None = None
     dbeta: Tensor | None = None
+    dslope: Tensor | None = None
     partials: Tensor | None = None
     tickets: Tensor | None = None
 
@@ -85,7 +91,7 @@ def _variant(job: Job, build: Build, step: str, backward: bool) -> tuple[Variant
         has_running=job.has_running and not backward and step != "write",
     )
     if step in _UNTILED_STEPS:
-        return variant, 4
+        return variant._replace(activation="prelu" if backward and job.has_slope else ""), 4
     tile = (build.backward if backward and step != "sum_long_rows" else build.forward)._asdict()
     warps = tile.pop("warps")
     variant = variant._replace(masked=job.masked, centred=job.centred, **tile)
@@ -101,6 +107,11 @@ def _variant(job: Job, build: Build, step: str, backward: bool) -> tuple[Variant
         from_running=job.from_running,
         has_gamma=job.has_weight,
         has_beta=job.has_bias and (job.recomputes_activation or not backward),
+        sums_beta=backward and job.by_rows and (job.centred or job.has_bias),
+        has_sets=job.has_sets,
+        set_a_row=backward and job.set_a_row and job.by_rows,
+        adds_shortcut=job.has_shortcut and not backward,
+        has_total=job.writes_total,
     ), warps
 
 
@@ -132,6 +143,7 @@ class _Kernels:
             "negative_slope": float_bits(job.negative_slope, self.real),
             **view._replace(rows=view.rows // self.fold, extra_rows=view.extra_rows // self.fold)._asdict(),
             **{name: getattr(self, name) for name in ("fold", "unit", "splits", "share", "stretch")},
+            "set_blocks": view.blocks // job.sets,
         }
         return tuple(sizes[name] for name in arguments.INTEGERS[arguments.INTEGERS.index("eps") :])
 
@@ -143,7 +155,7 @@ class _Kernels:
         dtypes |= dict.fromkeys(("bits", "statistics"), torch.uint8) | dict.fromkeys(
             ("running_mean", "running_var"), running
         )
-        dtypes |= dict.fromkeys(("gamma", "beta", "dgamma", "dbeta"), parameter)
+        dtypes |= dict.fromkeys(("gamma", "beta", "slope", "dgamma", "dbeta", "dslope"), parameter)
         types = tuple(dtypes.get(name, element) for name in Arrays._fields)
         return runtime.kernel_for(normkit_kernel, (step, variant), types, self.device, warps, self.build.most_registers)
 
@@ -152,6 +164,7 @@ class _Kernels:
     ) -> "_Pass":
         arrays = Arrays(
             x=call.x, out=y, residual=call.residual, mask=call.mask, bits=bits, gamma=call.weight, beta=call.bias,
+            slope=call.slope, shortcut=call.shortcut, total=call.total,
             statistics=statistics, running_mean=call.running_mean, running_var=call.running_var, counter=call.counter,
             partials=self.empty((scratch,), (1,), self.real) if scratch else None, tickets=self._tickets(scratch),
         )  # fmt: skip
@@ -161,16 +174,17 @@ class _Kernels:
 
     def start_backward(
         self, saved: Saved[Tensor], dy: Tensor, dx: Tensor, dweight: Tensor | None, dbias: Tensor | None,
-        dresidual: Tensor | None, scratch: int,
+        dresidual: Tensor | None, dslope: Tensor | None, dtotal: Tensor | None, scratch: int,
     ) -> "_Pass":  # fmt: skip
         arrays = Arrays(
             x=dy if saved.x is None else saved.x, out=dx, residual=saved.residual, mask=saved.mask, bits=saved.bits,
             gamma=saved.weight, beta=saved.bias, statistics=saved.statistics, dy=dy, dresidual=dresidual,
-            dgamma=dweight, dbeta=dbias,
+            dgamma=dweight, dbeta=dbias, slope=saved.slope, dslope=dslope, total=dtotal,
             partials=self.empty((scratch,), (1,), self.real) if scratch else None, tickets=self._tickets(scratch),
         )  # fmt: skip
-        flags = self.flags + (0 if dweight is None else arguments.WANTS_DGAMMA.value)
-        return _Pass(self, arrays, flags + (0 if dbias is None else arguments.WANTS_DBETA.value), (0, 0, 0))
+        flags = self.flags + (dweight is not None) * _WANTS_DGAMMA + (dbias is not None) * _WANTS_DBETA
+        flags += (dslope is not None) * _WANTS_DSLOPE + (dtotal is not None) * _HAS_DTOTAL
+        return _Pass(self, arrays, flags, (0, 0, 0))
 
     def _tickets(self, scratch: int) -> Tensor | None:
         return runtime.tickets_of(self.device).current(self.tickets) if scratch and self.tickets else None
@@ -212,6 +226,7 @@ class ChannelKernels(_Kernels):
         self.stretch = tile.positions * sharing.tiles_a_writer
         self.writers = strips * ceil(positions, self.stretch)
         self.partial_size = arguments.PARTIAL_PLANES * view.blocks * self.splits * columns
+        self.slope_sums = job.has_slope * view.blocks * self.splits * columns
         self.updaters = ceil(view.groups, MERGE_COLUMNS.value)
 
     def _update(self, launches: _Pass, call: Call[Tensor]) -> None:
@@ -245,20 +260,21 @@ class ChannelKernels(_Kernels):
     def backward(
         self, saved: Saved[Tensor], dy: Tensor, *, dx: Tensor, dweight: Tensor | None, dbias: Tensor | None,
         dresidual: Tensor | None, exchange: Callable[[Tensor], None] | None,
+        dslope: Tensor | None = None, dtotal: Tensor | None = None,
     ) -> None:  # fmt: skip
-        view, wants_parameters = self.job.layout, dweight is not None or dbias is not None
+        view, wants_parameters = self.job.layout, not (dweight is None and dbias is None and dslope is None)
         reduces = wants_parameters or not self.job.from_running
-        scratch = self.partial_size + 2 * view.statistics if reduces else 0
-        launches = self.start_backward(saved, dy, dx, dweight, dbias, dresidual, scratch)
-        at_once = _FINISH if view.blocks == view.members == 1 else 0
+        scratch = self.partial_size + 2 * view.statistics + self.slope_sums if reduces else 0
+        launches = self.start_backward(saved, dy, dx, dweight, dbias, dresidual, dslope, dtotal, scratch)
+        at_once = _FINISH if view.blocks == view.members == 1 and dslope is None else 0
         if reduces:
             launches.run("reduce", self.reducers, _WRITE | at_once)
         if exchange is not None and launches.partials is not None:
-            exchange(launches.partials[self.partial_size :].view(-1, 2))
+            exchange(launches.partials[self.partial_size :][: 2 * view.statistics].view(-1, 2))
         if not (reduces and self.one_pass):
             launches.run("write", self.writers)
         if wants_parameters and not at_once:
-            launches.run("finish", ceil(view.channels, SUM_COLUMNS.value))
+            launches.run("finish", self.job.sets * ceil(view.channels, SUM_COLUMNS.value))
 
 
 class RowKernels(_Kernels):
@@ -266,10 +282,12 @@ class RowKernels(_Kernels):
         super().__init__(job, build, device)
         rows, tile, self.length = job.layout.blocks, build.backward, job.layout.members
         self.whole, self.forward_programs = tile.chunks > 0, ceil(rows, build.forward.positions)
-        most = min(sharing.programs * 8 // tile.warps, rows // (tile.positions * sharing.tiles_a_reducer))
+        self.sets = 1 if job.set_a_row else job.sets
+        rows //= self.sets
+        most = min(sharing.programs * 8 // (tile.warps * self.sets), rows // (tile.positions * sharing.tiles_a_reducer))
         self.share = ceil(rows, (max(most, 1) if self.whole else 1) * tile.positions) * tile.positions
         self.splits = ceil(rows, self.share)
-        self.backward_programs = self.splits if self.whole else ceil(self.length, tile.channels)
+        self.backward_programs = self.sets * (self.splits if self.whole else ceil(self.length, tile.channels))
 
     def forward(
         self, call: Call[Tensor], *, y: Tensor, statistics: Tensor | None, bits: Tensor | None, updates: bool,
@@ -283,15 +301,17 @@ class RowKernels(_Kernels):
     def backward(
         self, saved: Saved[Tensor], dy: Tensor, *, dx: Tensor, dweight: Tensor | None, dbias: Tensor | None,
         dresidual: Tensor | None, exchange: Callable[[Tensor], None] | None,
+        dslope: Tensor | None = None, dtotal: Tensor | None = None,
     ) -> None:  # fmt: skip
-        finishes = self.splits > 1 and (dweight is not None or dbias is not None)
-        scratch = 2 * (self.splits * self.length if self.whole else self.job.layout.blocks)
-        launches = self.start_backward(saved, dy, dx, dweight, dbias, dresidual, scratch)
+        job, wants_parameters = self.job, not (dweight is None and dbias is None and dslope is None)
+        finishes = self.splits > 1 and wants_parameters and not job.set_a_row
+        scratch = (2 + job.has_slope) * self.sets * self.splits * self.length if self.whole else 2 * job.layout.blocks
+        launches = self.start_backward(saved, dy, dx, dweight, dbias, dresidual, dslope, dtotal, scratch)
         if not self.whole:
             launches.run("sum_long_rows", self.forward_programs)
         launches.run("rows_backward", self.backward_programs, _FINISH if finishes else 0)
         if finishes:
-            launches.run("rows_finish", ceil(self.length, SUM_COLUMNS.value))
+            launches.run("rows_finish", self.sets * ceil(self.length, SUM_COLUMNS.value))
 
 
 def kernels_for(job: Job, build: Build, sharing: Sharing, device: torch.device) -> ChannelKernels | RowKernels:

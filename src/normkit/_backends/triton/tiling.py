@@ -116,8 +116,9 @@ def row_tile(job: Job, tuning: Tuning, backward: bool) -> Tile:
     each = widest if chunks * widest <= elements else widest // 2
     warps = min(max(columns // (each * _WARP), 8 if backward else 4), 16)
     rows = max(warps * _WARP * each // columns, 1)
-    tile_bytes = rows * columns * chunks * ITEM_SIZES[job.dtype]
-    stages = min(tuning.stages, max(1, (24 << 10) // tile_bytes + 1))  # more would overflow shared memory
+    streams = 2 + job.keeps_residual + job.writes_total + 2 * job.set_a_row
+    tile_bytes = rows * columns * chunks * ITEM_SIZES[job.dtype] * streams
+    stages = min(tuning.stages, max(1, (47 << 10) // tile_bytes + 1))  # more would overflow shared memory
     return Tile(
         positions=rows, channels=columns, vector=vector, warps=warps, stages=stages if backward else 1, chunks=chunks
     )

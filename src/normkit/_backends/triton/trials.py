@@ -60,6 +60,7 @@ def _passes(
     """Every kernel of a job, on copies. With sync, the other ranks have nothing to add."""
     call = given.replace(**{name: t.to(device, copy=True) for name, t in vars(given).items() if isinstance(t, Tensor)})
     y, size = _unwritten(call.x, device), job.layout.size
+    call.total = _unwritten(y, device) if job.writes_total else None
     statistics = torch.empty(statistics_bytes(job), dtype=torch.uint8, device=device)
     bits = torch.empty(size, dtype=torch.uint8, device=device) if job.keeps_bits else None
     alone: Callable[..., None] | None = (lambda *sums: None) if job.sync else None
@@ -70,16 +71,26 @@ def _passes(
         )
     results: Results = {
         "y": y,
+        "total": call.total,
         "running_mean": call.running_mean,
         "running_var": call.running_var,
         "counter": call.counter,
     }
     if dy is not None:
         dx, dresidual = _unwritten(y, device), _unwritten(y, device) if job.writes_dresidual else None
-        dweight, dbias = (None if t is None else _unwritten(t, device) for t in (call.weight, call.bias))
+        parameters = (call.weight, call.bias, call.slope)
+        dweight, dbias, dslope = (None if t is None else _unwritten(t, device) for t in parameters)
         saved: Saved[Tensor] = Saved._make(saved_by(job, call, statistics, bits))
-        kernels.backward(saved, dy.to(device), dx=dx, dweight=dweight, dbias=dbias, dresidual=dresidual, exchange=alone)
-        results |= {"dx": dx, "dweight": dweight, "dbias": dbias, "dresidual": dresidual}
+        gradients: dict[str, Any] = {
+            "dx": dx,
+            "dweight": dweight,
+            "dbias": dbias,
+            "dresidual": dresidual,
+            "dslope": dslope,
+        }
+        dtotal = dy.flip(0).to(device) if job.writes_total else None
+        kernels.backward(saved, dy.to(device), **gradients, dtotal=dtotal, exchange=alone)
+        results |= gradients
         if job.from_running:  # without the parameters' gradients, another kernel serves
             results["dx alone"] = dx = _unwritten(y, device)
             kernels.backward(saved, dy.to(device), dx=dx, dweight=None, dbias=None, dresidual=dresidual, exchange=None)
@@ -90,9 +101,8 @@ def _by_formulas(job: Job, call: Call[Tensor], dy: Tensor | None) -> Results:
     """It sets dy to 0 where rounding could put z on either side of a kink."""
     if dy is not None and job.activation is not None:
         linear = job._replace(activation=None, keeps_bits=False)
-        z = _passes(linear, _FORMULAS.kernels(linear, 1, backward=False), call.replace(x=call.x.double()), None, _CPU)[
-            "y"
-        ]
+        exact = call if job.has_shortcut else call.replace(x=call.x.double())  # the sum is rounded
+        z = _passes(linear, _FORMULAS.kernels(linear, 1, backward=False), exact, None, _CPU)["y"]
         assert z is not None
         formula = ACTIVATIONS[job.activation].formula
         below, above = (formula(torch, z + step, job.negative_slope)[1] for step in (-_NEAR_A_KINK, _NEAR_A_KINK))
@@ -101,18 +111,22 @@ def _by_formulas(job: Job, call: Call[Tensor], dy: Tensor | None) -> Results:
 
 
 def _with_numbers(job: Job, layout: Layout) -> Job:
+    sets = layout.blocks if job.set_a_row else 2 if job.has_sets else 1
     has_slope = job.activation is not None and ACTIVATIONS[job.activation].has_slope
-    return job._replace(layout=layout, eps=1e-2, negative_slope=0.2 * has_slope)
+    return job._replace(layout=layout, eps=1e-2, negative_slope=0.2 * has_slope, sets=sets)
 
 
 def _call_for(job: Job, values: _Values) -> Call[Tensor]:
     """Arrays are flat. The kernels know the settings from the job, so those of the `Norm` are not read."""
     view, updates = job.layout, job.has_running and not job.from_running
+    parameters = job.sets * view.channels
     return Call(
         norm=Norm("batch", job.eps),
         x=values(job.dtype, view.size, mean=3, spread=2),
-        weight=values(job.parameter_dtype, view.channels, mean=1, spread=3) if job.has_weight else None,
-        bias=values(job.parameter_dtype, view.channels) if job.has_bias else None,
+        weight=values(job.parameter_dtype, parameters, mean=1, spread=3) if job.has_weight else None,
+        bias=values(job.parameter_dtype, parameters) if job.has_bias else None,
+        slope=values(job.parameter_dtype, parameters) if job.has_slope else None,
+        shortcut=values(job.dtype, view.size) if job.has_shortcut else None,
         residual=values(job.dtype, view.size) if job.has_residual else None,
         mask=values("float32", view.total_rows * view.span) > -0.5 if job.masked else None,
         running_mean=values(job.running_dtype, view.groups, mean=3) if job.has_running else None,
@@ -136,7 +150,8 @@ class NormTrial(NamedTuple):
         if self.by_rows:
             lengths = [each.channels * (each.chunks or 3) for each in (tile, other) if each.chunks or each is tile]
             length = max(min(lengths) - tile.vector, tile.vector)
-            return Layout(blocks=2 * max(tile.positions, other.positions) + 1, rows=1, groups=1, members=length, span=1)
+            rows = (2 * max(tile.positions, other.positions) + 1) * (1 + self.job.has_sets)
+            return Layout(blocks=rows, rows=1, groups=1, members=length, span=1)
         members, channels = 3 if tile.grouped else 1, tile.channels * 3 // (2 if tile.channels >= 16 else 1)
         span = 1 if tile.channels_last else 5 * tile.vector
         # Enough splits for two levels of merging. Folded rows come in pairs.

@@ -22,7 +22,7 @@ from normkit.torch._convert.handwritten import handwritten_version
 from normkit.torch._convert.joining import JoiningScope
 from normkit.torch._convert.scope import Conversion, Scope, Value, Version, installed, run_in_turn
 from normkit.torch._convert.source import rewritten
-from normkit.torch._modules import half, stock
+from normkit.torch._modules import calls, half, stock
 from normkit.torch._modules.calls import CONVERSION, Family
 from normkit.torch._run.checks import refuse_to_script
 
@@ -160,8 +160,10 @@ def _conversion(kind: Any, code: object, names: tuple[MethodName, ...], fuses: b
 
 def _helpers(conversion: Conversion) -> dict[str, Any]:
     """What must be an attribute of the instance beside forward, and is bound to it."""
-    tracks = conversion.family is not None and half.PRECISE in conversion.family.attributes
-    return {"__reduce_ex__": _reduce, private.REPLICATE: _replicate} | (half.METHODS if tracks else {})
+    family, helpers = conversion.family, {"__reduce_ex__": _reduce, private.REPLICATE: _replicate}
+    if family is calls.LAYER or family is calls.RMS:
+        return helpers | {"add_norm": calls.add_norm}
+    return helpers | (half.METHODS if family is not None and half.PRECISE in family.attributes else {})
 
 
 def _attach(module: nn.Module, conversion: Conversion) -> None:

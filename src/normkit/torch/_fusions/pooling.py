@@ -114,7 +114,9 @@ class _Step(JointStep):
 
         if not kernels_can_read(dy):
             return differentiate(by_formulas, (x, gamma, beta), needed, dy)
-        kept = Saved(x=winners, weight=gamma, bias=beta, residual=None, mask=None, statistics=statistics, bits=None)
+        kept = Saved(
+            x=winners, weight=gamma, bias=beta, slope=None, residual=None, mask=None, statistics=statistics, bits=None
+        )
         found: Any = Gradients._make(self.plan.backward(dy, kept, wants_weight=True, wants_bias=True, group=None))
         _, mean, variance = (plane[0] for plane in formulas.moments_in(torch, self.plan.job, statistics))
         inverse_std = (variance + norm.eps).rsqrt()

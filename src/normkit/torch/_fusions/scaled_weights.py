@@ -11,13 +11,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from normkit._core.activations import DEFAULT_SLOPE, is_gated
-from normkit._core.call import Call
-from normkit._core.settings import Norm
 from normkit.torch._fusions import site as rules
 from normkit.torch._fusions.site import Site
 from normkit.torch._modules.calls import family_of
 from normkit.torch._run.checks import real_dtype
 from normkit.torch._run.dispatch import normalize
+from normkit.torch._run.modulation import scaling
 
 NAME = "scaled weights"
 _ACTIVATIONS_A_WEIGHT = 8  # or scaling the weights costs more than it saves
@@ -74,8 +73,7 @@ def finish(
 ) -> Tensor:
     """activation(z + shift + residual). It may overwrite z."""
     shifts_only = activation is None or is_gated(activation)
-    norm = Norm("batch", 0.0, activation, negative_slope, from_running=True, shifts_only=shifts_only)
+    call = scaling(z, activation, negative_slope)
     if residual is not None and not shifts_only:
         residual = residual.clone()  # PyTorch does not save it, so the program may overwrite it
-    mean, variance = torch.zeros_like(shift), torch.ones_like(shift)
-    return normalize(Call(norm, z, bias=shift, residual=residual, running_mean=mean, running_var=variance))
+    return normalize(call.replace(norm=call.norm._replace(shifts_only=shifts_only), bias=shift, residual=residual))

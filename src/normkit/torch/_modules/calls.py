@@ -14,9 +14,8 @@ from normkit._core.settings import Kind, Norm
 from normkit.torch import functional
 from normkit.torch._compat import private
 from normkit.torch._modules import half
-from normkit.torch._run import checkpointing
+from normkit.torch._run import checkpointing, modulation
 from normkit.torch._run.dispatch import normalize
-from normkit.torch._run.plain import finish
 
 # A module with the attributes of PyTorch's layer, and with those of its `Family`. No one class has them all.
 NormLayer: TypeAlias = Any
@@ -145,6 +144,19 @@ def run(layer: NormLayer, call: Call[Tensor]) -> Tensor:
     return _run_masked(layer, call, _supplied_mask(layer, call))
 
 
+def add_norm(layer: NormLayer, x: Tensor, shortcut: Tensor, **fused: Any) -> tuple[Tensor, Tensor]:
+    """Hooks, and a subclass's own forward, must see the sum."""
+    family = family_of(layer)
+    assert family is not None
+    own_forward = not str(type(layer).forward.__module__).startswith(("torch.nn.", "normkit.torch."))
+    if own_forward or not (isinstance(x, Tensor) and private.is_plain_call(layer)):
+        return layer(total := x + shortcut, **fused), total
+    call = family.describe(layer, x, None, 0.0)
+    if family is RMS:
+        return functional.add_rms_norm(x, shortcut, call.norm.shape, call.weight, call.norm.eps, **fused)
+    return functional.add_layer_norm(x, shortcut, call.norm.shape, call.weight, call.bias, call.norm.eps, **fused)
+
+
 def _supplied_mask(layer: NormLayer, call: Call[Tensor]) -> Tensor | None:
     return layer._mask_for(call.x) if call.mask is None and layer._mask_for is not None else None
 
@@ -154,6 +166,8 @@ def _normalize(layer: NormLayer, call: Call[Tensor]) -> Tensor:
         return layer._stand_in(call)
     if call.norm.kind != "instance" or not private.is_one_sample(layer, call.x):
         return normalize(call)
+    if call.slope is not None and call.slope.numel() > 1:
+        raise ValueError("PReLU's channels are on axis 1, so a slope for each needs an input with a batch axis")
     residual, mask = [t.unsqueeze(0) if isinstance(t, Tensor) else t for t in (call.residual, call.mask)]
     return normalize(call.replace(x=call.x.unsqueeze(0), residual=residual, mask=mask)).squeeze(0)
 
@@ -161,11 +175,11 @@ def _normalize(layer: NormLayer, call: Call[Tensor]) -> Tensor:
 def _run_masked(layer: NormLayer, call: Call[Tensor], supplied: Tensor | None) -> Tensor:
     if supplied is None:
         return _normalize(layer, call)
-    if call.residual is None or CONVERSION not in layer.__dict__:
+    if (call.residual is None and call.modulation is None) or CONVERSION not in layer.__dict__:
         return _normalize(layer, call.replace(mask=supplied))
-    # The model's own addition knows of no mask, and fusing it must not change its result.
-    z = _normalize(layer, call.replace(norm=call.norm._replace(activation=None), residual=None, mask=supplied))
-    return finish(call.norm, z, call.residual, None)
+    # The model's own arithmetic knows of no mask, and fusing it must not change its result.
+    alone = call.replace(norm=call.norm._replace(activation=None), residual=None, modulation=None, slope=None)
+    return modulation.in_plain_operations(call, _normalize(layer, alone.replace(mask=supplied)))
 
 
 def _run_repeatably(layer: NormLayer, call: Call[Tensor]) -> Tensor:

@@ -1,16 +1,16 @@
 """Runs a converted layer so that its caller sees what PyTorch's layer would give, and may do all that it allows."""
 
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from normkit._core.activations import DEFAULT_SLOPE, is_gated
-from normkit._core.call import Call
+from normkit._core.call import Call, Modulation
 from normkit.torch._compat import private
 from normkit.torch._modules import calls, half, strides
 from normkit.torch._modules.calls import BATCH_OPTIONS, CONVERSION, NormLayer
-from normkit.torch._run import plain
+from normkit.torch._run import modulation, plain
 from normkit.torch._run.checks import check_call
 from normkit.torch._run.dispatch import normalize
 
@@ -27,35 +27,44 @@ def has_ordinary_weight(layer: NormLayer) -> bool:
     return type(private.stored_weight(layer)) in _ORDINARY
 
 
-def _unshare(call: Call[Tensor], owns_x: bool) -> None:
-    """The program may overwrite whatever PyTorch's operators do not save, so the backward pass gets copies of that."""
+def _any_gradient(*tensors: object) -> bool:
+    return any([isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors])  # noqa: C419
+
+
+def unshare(call: Call[Tensor], saves_x: bool = True, saves_weight: bool = True) -> None:
+    """The program may overwrite whatever PyTorch's operators do not save, so the backward pass gets copies of that.
+
+    The arguments say what they save where the norm's own output needs a gradient.
+    """
     norm, x, weight, bias, residual = call.norm, call.x, call.weight, call.bias, call.residual
-    kind = norm.kind
-    learns = (weight is not None and weight.requires_grad) or (bias is not None and bias.requires_grad)
-    if learns or x.requires_grad:
-        # RMSNorm is a chain of operators, which may save x widened or normalized. InstanceNorm saves gamma repeated.
-        copies_x = kind == "rms" and not (x.requires_grad and x.itemsize > 2) and not private.fuses_rms_norm(x, weight)
-        copies_weight = kind == "instance" or (copies_x and not x.requires_grad)
-    elif isinstance(residual, Tensor) and residual.requires_grad:
-        copies_x = copies_weight = True
-    else:
-        return
-    if copies_x and not owns_x:
-        call.x = x.clone()
-    if copies_weight and weight is not None:
+    saves_bias = norm.kind == "layer" and saves_weight
+    if not (x.requires_grad or _any_gradient(weight, bias, call.shortcut)):
+        if not _any_gradient(residual, call.slope, *(call.modulation or ())):
+            return
+        saves_x = saves_weight = saves_bias = False
+        if call.modulation is not None:
+            call.modulation = Modulation(*[None if t is None else t.clone() for t in call.modulation])
+    if not saves_x and call.shortcut is None:
+        if norm.trailing and x.shape[-1] > 1:
+            call.norm = norm._replace(copies_input=True)
+        else:
+            call.x = x.clone()
+    if not saves_weight and weight is not None:
         call.weight = weight.clone()
-    if norm.activation is not None and (residual is None or not is_gated(norm.activation)):
-        if isinstance(residual, Tensor):
-            call.residual = residual.clone()
-        if bias is not None and (kind != "layer" or copies_x):
-            call.bias = bias.clone()
+    recomputes = norm.activation is not None and (residual is None or not is_gated(norm.activation))
+    if recomputes and isinstance(residual, Tensor):
+        call.residual = residual.clone()
+    if call.modulation is not None and recomputes and call.modulation.shift is not None:
+        call.modulation = call.modulation._replace(shift=call.modulation.shift.clone())
+    if (recomputes or call.modulation is not None) and bias is not None and not saves_bias:
+        call.bias = bias.clone()
 
 
 def run(call: Call[Tensor], layer: NormLayer = None) -> Tensor:
     """For an ordinary x."""
     x, kind, compiling = call.x, call.norm.kind, _is_compiling()
     wanted, given = strides.of_output(kind, x), x.stride()
-    if not wanted.known:
+    if not wanted.known and call.modulation is None and call.slope is None and call.shortcut is None:
         check_call(call)
         return plain.with_operator(call)
     if wanted.strides != given:
@@ -63,8 +72,11 @@ def run(call: Call[Tensor], layer: NormLayer = None) -> Tensor:
             wanted = strides.preserved(x)
         call.x = strides.arranged(x, wanted)
     if _grad_enabled() and not compiling:
-        _unshare(call, owns_x=call.x is not x and not x.permute(wanted.order).is_contiguous())
-    y = normalize(call) if layer is None else calls.run(layer, call)
+        # RMSNorm is a chain of operators, which may save x widened or normalized. InstanceNorm saves gamma repeated.
+        chain = kind == "rms" and not private.fuses_rms_norm(x, call.weight)
+        saves_x = not chain or (x.requires_grad and x.itemsize > 2) or not x.permute(wanted.order).is_contiguous()
+        unshare(call, saves_x, saves_weight=kind != "instance" and (not chain or x.requires_grad))
+    y = normalize(call) if layer is None else _run_layer(layer, call)
     return y if y.stride() == wanted.strides else strides.arranged(y, wanted)
 
 
@@ -83,7 +95,9 @@ def forward(
     input: Tensor,
     *,
     activation: str | None = None,
-    negative_slope: float = DEFAULT_SLOPE,
+    negative_slope: Any = DEFAULT_SLOPE,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     residual: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
@@ -91,13 +105,19 @@ def forward(
     ordinary = is_ordinary(input) or type(input) is nn.Parameter
     if not ordinary or not has_ordinary_weight(layer) or private.recording():
         # Tracers, quantizers and tensor subclasses know PyTorch's functions by name.
-        alone = activation is None and residual is None and mask is None
+        alone = activation is None and residual is None and mask is None and scale is None and shift is None
         if not isinstance(input, Tensor) or (alone and not _needs_normkit(layer)):
             return family.stock.forward(layer, input)
         ordinary = False
     call = family.describe(layer, input, activation, negative_slope)
     call.residual, call.mask = residual, mask
-    y = run(call, layer) if ordinary else calls.run(layer, call)
+    if scale is not None or shift is not None or activation == "prelu":
+        modulation.take(call, scale, shift)
+    return run(call, layer) if ordinary else _run_layer(layer, call)
+
+
+def _run_layer(layer: NormLayer, call: Call[Tensor]) -> Tensor:
+    y = calls.run(layer, call)
     if call.updates:
         half.publish(layer, call)
     return y

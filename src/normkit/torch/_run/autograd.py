@@ -59,8 +59,12 @@ class KernelFunction(torch.autograd.Function):
     """Its forward pass leaves a `Step` in `ctx.step`."""
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        step, saved, needed = ctx.step, ctx.saved_tensors, ctx.needs_input_grad
+    def backward(ctx: Any, dy: Tensor, *others: Tensor | None) -> tuple[Tensor | None, ...]:
+        """The gradients of further outputs follow the saved tensors."""
+        step, needed = ctx.step, ctx.needs_input_grad
+        if others and dy is None:
+            return step.without_first_output(*others)
+        saved = ctx.saved_tensors + others
         if not _is_compiling():
             return *step.gradients(dy, saved, needed), None
         like = [tensor for tensor, need in zip(step.shaped_like(dy, saved), needed, strict=False) if need]
@@ -104,18 +108,32 @@ class DifferentiablePlan(Plan, Step):
             step = copy.copy(self)
             step.group = call.group
             Step.__init__(step)
-        _pinned = _other_threads() and pin(call.x, call.weight, call.bias, call.residual)
-        return Normalize.apply(call.x, call.weight, call.bias, call.residual, (step, call))
+        inputs = call.x, call.weight, call.bias, call.residual, call.slope, call.shortcut
+        _pinned = _other_threads() and pin(*inputs)
+        outputs = Normalize.apply(*inputs, (step, call))
+        if call.total is None:
+            return outputs
+        y, call.total = outputs
+        return y
+
+    def without_first_output(self, dtotal: Tensor | None) -> Tensors:
+        return dtotal, None, None, None, None, dtotal if self.job.has_shortcut else None, None
 
     def shaped_like(self, dy: Tensor, saved: Tensors) -> Tensors:
         parameter = dy.new_empty(self.parameter.shape, dtype=self.parameter.dtype)
-        return dy, parameter, parameter, dy
+        return dy, parameter, parameter, dy, parameter, dy
 
     def gradients(self, dy: Tensor, saved: Tensors, needed: Sequence[bool]) -> Tensors:
+        job, (_, wants_weight, wants_bias, _, wants_slope, _, _) = self.job, needed
+        saved, dtotal = (saved[:-1], saved[-1]) if job.writes_total else (saved, None)
         named: Saved[Tensor] = tuple.__new__(Saved, saved)
-        _, wants_weight, wants_bias, _, _ = needed
-        found = None if _grad_enabled() else self.backward(dy, named, wants_weight, wants_bias, self.group)
-        return found or self._by_formulas(dy, self.restored(named), needed)
+        found: Any = not _grad_enabled() and self.backward(
+            dy, named, wants_weight, wants_bias, self.group, wants_slope, dtotal
+        )
+        if not found:
+            dx, *others = self._by_formulas(dy, self.restored(named), (needed[0] or needed[5], *needed[1:]))
+            found = dx if dtotal is None or dx is None else dx + dtotal, *others
+        return *found, found[0] if job.has_shortcut else None
 
     def _by_formulas(self, dy: Tensor, saved: Saved[Tensor], needed: Sequence[bool]) -> Tensors:
         job, norm = self.job, self.norm
@@ -138,7 +156,7 @@ class DifferentiablePlan(Plan, Step):
                     )
                 )
             if not (job.keeps_input or norm.shifts_only):
-                return dy * ones.x, None, None, None if ones.residual is None else dy * ones.residual
+                return dy * ones.x, None, None, None if ones.residual is None else dy * ones.residual, None
             dy, norm = dy * (ones.x if ones.residual is None else ones.residual), norm._replace(activation=None)
         # The running statistics have moved on. These give the same result as the forward pass's did.
         moments = formulas.moments_in(torch, job, saved.statistics)
@@ -150,19 +168,25 @@ class DifferentiablePlan(Plan, Step):
         mask = None if saved.mask is None else saved.mask.permute(layout.inverse(self.order))
         renorm = (math.inf, math.inf) if job.renorm else None
 
-        def formula(x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        def formula(
+            x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, slope: Any
+        ) -> Tensor:
             call = Call(norm, x, weight, bias, residual, mask, mean, variance, renorm=renorm, group=self.group)
             z, _ = plain.affine(job, self.order, call, known=moments)
-            return plain.finish(norm, z, residual, mask).to(x.dtype)
+            if slope is not None:
+                slope = slope.permute(layout.inverse(self.parameter_order))
+                slope = slope if norm.trailing else slope.reshape(norm.sets, -1, *[1] * (x.dim() - 2))
+            return plain.finish(norm, z, residual, mask, slope).to(x.dtype)
 
-        return differentiate(formula, (x, saved.weight, bias, residual), needed, dy)
+        return differentiate(formula, (x, saved.weight, bias, residual, saved.slope), needed, dy)
 
 
 class Normalize(KernelFunction):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, rest: tuple[DifferentiablePlan, Call[Tensor]]
-    ) -> Tensor:
+        ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, slope: Any, shortcut: Any,
+        rest: tuple[DifferentiablePlan, Call[Tensor]],
+    ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
         """The tensors are the call's own, given again for autograd to see."""
         plan, call = rest
         ctx.step = plan
@@ -172,7 +196,12 @@ class Normalize(KernelFunction):
         if in_place:
             ctx.mark_dirty(x)
         ctx.save_for_backward(*saved_by(plan.job, call, statistics, bits))
-        return y
+        if call.total is None:
+            return y
+        ctx.set_materialize_grads(False)
+        if not (ctx.needs_input_grad[0] or ctx.needs_input_grad[5]):
+            ctx.mark_non_differentiable(call.total)
+        return y, call.total
 
 
 private.call_backward_directly(Normalize)

@@ -34,10 +34,10 @@ def _state_is_writable(call: Call[Tensor]) -> bool:
 
 def _plan(call: Call[Tensor], threads: int, differentiable: bool, insists: bool) -> tuple[Plan | None, bool]:
     """And whether later calls may have the same answer."""
-    x, residual = call.x, call.residual
+    x, residual, shortcut = call.x, call.residual, call.shortcut
     if widened_by_autocast(call.norm, x) or (residual is not None and residual.dtype != x.dtype):
         return None, True
-    if not _state_is_writable(call):
+    if not _state_is_writable(call) or (shortcut is not None and (shortcut.dtype != x.dtype or x.shape[-1] == 1)):
         return None, True
     backend, lasts = backend_for(x.device) if threads and x.numel() else None, True
     kind = DifferentiablePlan if differentiable else Plan
@@ -62,7 +62,9 @@ def prepare(call: Call[Tensor], threads: int, insists: bool = False) -> Plan | N
         arrays, known = cache.plans.get(key) or (getter(*present(call, ARRAYS)), ())
     except (AttributeError, TypeError):
         return None  # not a tensor, or not valid settings: the checks will say which
-    tensors = arrays(call.replace(residual=x.detach()) if call.residual is x else call)
+    tensors = arrays(call)
+    if call.residual is x or call.shortcut is x:  # the matcher refuses one tensor twice
+        tensors = (x.detach(), *tensors[1:])
     for matches, needed, plan in known:  # noqa: B007
         if matches(*tensors):
             break

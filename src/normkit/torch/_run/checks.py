@@ -5,7 +5,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from normkit._core import settings, shape_checks
+from normkit._core import layout, settings, shape_checks
 from normkit._core.call import Call
 from normkit._core.settings import Norm
 from normkit.torch._compat import private
@@ -22,7 +22,7 @@ def real_dtype(dtype: torch.dtype) -> torch.dtype:
 def check_call(call: Call[Tensor]) -> None:
     """Mistakes that PyTorch's own layers refuse raise the type of error that they raise."""
     norm, x, residual, mask = call.norm, call.x, call.residual, call.mask
-    settings.check_norm(norm)
+    settings.check_norm(norm, has_slope=call.slope is not None)
     check_momentum(call)
     state = {
         "weight": call.weight,
@@ -47,13 +47,14 @@ def check_call(call: Call[Tensor]) -> None:
         raise NotImplementedError(
             f"expected a float16, bfloat16, float32 or float64 input, got {x.dtype}; convert it with .float()"
         )
-    _check_state(norm, x, state)
+    if (call.running_mean is None) != (call.running_var is None):
+        raise ValueError("running_mean and running_var must either both be None or neither be None")
+    if norm.from_running and call.running_mean is None:
+        raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
+    check_state(norm, x, state)
     settings.check_renorm_has_running(call.renorm, call.running_mean is not None)
     if residual is not None:
-        if residual.shape != x.shape:
-            raise ValueError(f"residual must have the input's shape {tuple(x.shape)}, got {tuple(residual.shape)}")
-        if residual.dtype != x.dtype and not (residual.dtype in DTYPE_NAMES and autocasting(x)):
-            raise TypeError(f"residual must have the input's type {x.dtype}, got {residual.dtype}")
+        check_residual(x, residual)
     if mask is not None:
         if mask.is_floating_point() or mask.is_complex():
             raise TypeError(f"mask must be boolean or integer 0/1, got {mask.dtype}; compare it first, as in mask > 0")
@@ -62,6 +63,27 @@ def check_call(call: Call[Tensor]) -> None:
         shape_checks.check_values_per_statistic(norm, x.shape, mask is not None)
     if norm.kind == "batch" and not norm.from_running:
         settings.check_training_eps(norm.eps)
+
+
+def check_companion(name: str, tensor: object, x: object) -> None:
+    """For a tensor of numbers that goes with the input."""
+    if not (isinstance(x, Tensor) and isinstance(tensor, Tensor)):
+        name, tensor = (name, tensor) if isinstance(x, Tensor) else ("input", x)
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in DTYPE_NAMES:
+        raise TypeError(f"{name} must hold floating-point numbers, got {tensor.dtype}; convert it with .float()")
+    if tensor.device != x.device:
+        raise RuntimeError(
+            f"expected {name} on the input's device, {x.device}, got {tensor.device}; move it with .to()"
+        )
+
+
+def check_residual(x: Tensor, residual: Tensor, name: str = "residual") -> None:
+    check_companion(name, residual, x)
+    if residual.shape != x.shape:
+        raise ValueError(f"{name} must have the input's shape {tuple(x.shape)}, got {tuple(residual.shape)}")
+    if residual.dtype != x.dtype and not autocasting(x):
+        raise TypeError(f"{name} must have the input's type {x.dtype}, got {residual.dtype}")
 
 
 def check_momentum(call: Call[Tensor]) -> None:
@@ -78,7 +100,7 @@ def widened_by_autocast(norm: Norm, x: Tensor) -> bool:
     return x.dtype.itemsize == 2 and autocasting(x) and private.autocast_widens(norm.kind, x.device.type)
 
 
-def _check_state(norm: Norm, x: Tensor, state: dict[str, Tensor | None]) -> None:
+def check_state(norm: Norm, x: Tensor, state: dict[str, Tensor | None]) -> None:
     if norm.trailing:
         too_few_axes = norm.kind == "rms" and x.dim() < len(norm.shape)
         shape_checks.check_trailing_shape(norm, x.shape, ValueError if too_few_axes else RuntimeError)
@@ -88,15 +110,10 @@ def _check_state(norm: Norm, x: Tensor, state: dict[str, Tensor | None]) -> None
         raise RuntimeError(
             f"Expected the channels to be divisible by num_groups={norm.groups}, got input size {tuple(x.shape)}"
         )
-    tracked = state["running_mean"] is not None
-    if tracked != (state["running_var"] is not None):
-        raise ValueError("running_mean and running_var must either both be None or neither be None")
-    if norm.from_running and not tracked:
-        raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
-    expected = norm.shape if norm.trailing else (x.shape[1],)
     for name, tensor in state.items():
         if tensor is None:
             continue
+        expected = (x.shape[1],) if name.startswith("running") else layout.parameter_shape(norm, x.shape)
         if tensor.shape != expected:
             raise RuntimeError(
                 f"an input of size {tuple(x.shape)} needs {name} of shape {expected}, got {tuple(tensor.shape)}"

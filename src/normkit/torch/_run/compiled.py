@@ -24,7 +24,8 @@ _WORTH_A_CALL = 1 << 17
 # The fields of `Norm`. The backward pass must cut the work as the forward pass did, so it gets the same threads.
 _SETTINGS = (
     "int threads, str kind, float eps, str? activation, float negative_slope, bool from_running, int groups, "
-    "int[] shape, bool unbiased, int? ghost_size, bool allow_single, bool shifts_only"
+    "int[] shape, bool unbiased, int? ghost_size, bool allow_single, bool shifts_only, bool centred, "
+    "int sets, bool copies_input"
 )
 _library = torch.library.Library("normkit", "FRAGMENT")
 _tags = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
@@ -35,7 +36,8 @@ _library.define(
     tags=_tags,
 )
 _library.define(
-    "backward(Tensor dy, Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, Tensor statistics, "
+    "backward(Tensor dy, Tensor x, Tensor? weight, Tensor? bias, Tensor? slope, Tensor? residual, Tensor? mask, "
+    "Tensor statistics, "
     f"Tensor bits, *, bool has_bias, bool has_residual, bool has_running, bool renorm, {_SETTINGS}) -> Tensor[]",
     tags=_tags,
 )

@@ -32,12 +32,17 @@ def with_channel_axis(mask: Tensor | None, x: Tensor) -> Tensor | None:
     return None if mask is None else (mask if mask.dim() == x.dim() else mask.unsqueeze(1)).bool()
 
 
-def finish(norm: Norm, z: Tensor, residual: Tensor | None, mask: Tensor | None) -> Tensor:
-    """The residual, the mask and the activation, which keeps 0 at 0."""
+def finish(norm: Norm, z: Tensor, residual: Tensor | None, mask: Tensor | None, slope: Tensor | None = None) -> Tensor:
+    """The residual, the mask and the activation, which keeps 0 at 0. A learned slope broadcasts against z."""
     z = formulas.only_counted(torch, z if residual is None else z + residual, mask)
     if norm.activation is None:
         return z
-    return getattr(F, norm.activation)(z, *[norm.negative_slope] * ACTIVATIONS[norm.activation].has_slope)
+    activation = ACTIVATIONS[norm.activation]
+    if slope is not None:
+        return torch.where(z > 0, z, z * slope.to(z.dtype))
+    if activation.function == "gelu":
+        return F.gelu(z, approximate=activation.approximate)
+    return getattr(F, activation.function)(z, *[norm.negative_slope] * activation.has_slope)
 
 
 def _standardized(job: Job, x: Tensor, centred: Centred, running: Running) -> Tensor:
@@ -92,8 +97,9 @@ def affine(
             moments.append(Moments(*[plane.detach().reshape(-1, view.groups) for plane in centred.batch]))
         pieces.append(x_hat.flatten(0, 1))
     z = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-    z = z if call.weight is None else z * call.weight.reshape(view.groups, view.members, 1).to(real)
-    z = z if call.bias is None else z + call.bias.reshape(view.groups, view.members, 1).to(real)
+    z, sets = z.unflatten(0, (job.sets, -1)), (job.sets, 1, view.groups, view.members, 1)
+    z = z if call.weight is None else z * call.weight.reshape(sets).to(real)
+    z = z if call.bias is None else z + call.bias.reshape(sets).to(real)
     return z.reshape(ordered.shape).permute(*layout.inverse(order)), moments
 
 
@@ -194,7 +200,7 @@ def _guarded_batch_norm(call: Call[Tensor]) -> Tensor:
 def _operator_serves(call: Call[Tensor]) -> bool:
     """Whether PyTorch's operator can do this call, and gets it right."""
     norm, x = call.norm, call.x
-    if settings.BACKEND == "reference" or private.differentiating_forward():
+    if settings.BACKEND == "reference" or not norm.centred or private.differentiating_forward():
         return False
     if norm.from_running:
         return True

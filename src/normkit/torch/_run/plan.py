@@ -48,14 +48,15 @@ class Plan:
         # The kernels may need another order than the caller's channels last, which the output must have.
         self.output_format = plain.memory_format(x) if copies_x and norm.trailing else None
         self.parameter_order = order = layout.parameter_order(norm, self.order)
-        parameters = [tensor for tensor in (call.weight, call.bias) if tensor is not None]
+        parameters = [tensor for tensor in (call.weight, call.bias, call.slope) if tensor is not None]
         real = real_dtype(dtype)
         parameter_dtype = dtype if all(tensor.dtype == dtype for tensor in parameters) else real
-        parameter_shape = tuple([norm.shape[axis] for axis in order]) if norm.trailing else shape[1:2]
+        given_shape = layout.parameter_shape(norm, shape)
+        parameter_shape = tuple([given_shape[axis] for axis in order])
         self.parameter = contiguous(parameter_shape, parameter_dtype, device)
         permuted = order != tuple(range(len(order)))
         self.copies_parameters = permuted or not all(map(self.parameter.fits, parameters))
-        self.arranges = copies_x or self.copies_parameters or call.mask is not None
+        self.arranges = copies_x or self.copies_parameters or call.mask is not None or call.shortcut is not None
         self.copies_residual = call.residual is not None and not self.x.fits(call.residual)
         self.job = job = job_for(
             call,
@@ -79,13 +80,16 @@ class Plan:
             call.mask = plain.with_channel_axis(call.mask, call.x).permute(self.order).contiguous()  # type: ignore[union-attr]
         if self.copies_parameters:
             order, dtype = self.parameter_order, self.parameter.dtype
-            call.weight, call.bias = (
+            call.weight, call.bias, call.slope = (
                 None if t is None else t.permute(order).to(dtype).resolve_neg().contiguous()
-                for t in (call.weight, call.bias)
+                for t in (call.weight, call.bias, call.slope)
             )
         call.x = self.x.restored(call.x)
+        if call.shortcut is not None:
+            call.shortcut = self.x.restored(call.shortcut)
 
     def apply(self, call: Call[Tensor]) -> Tensor:
+        """It leaves any `total` in the call."""
         return self.forward(call, keeps=False)[0]
 
     def _updates(self, call: Call[Tensor]) -> bool:
@@ -102,6 +106,8 @@ class Plan:
         y = call.x if in_place else self.empty_large(shape, strides, dtype)
         statistics = self.empty(self.statistics_shape, _ONE_STEP, _BYTE) if keeps or self.needs_statistics else None
         bits = None if self.bits_shape is None else self.empty(self.bits_shape, _ONE_STEP, _BYTE)
+        if self.job.writes_total:
+            call.total = self.empty_large(shape, strides, dtype)
         if self.copies_residual and call.residual is not None:
             call = call.replace(residual=self.x.restored(call.residual) if in_place else y.copy_(call.residual))
         updates = call.updates and self._updates(call)
@@ -126,7 +132,7 @@ class Plan:
         return statistics
 
     def _saved_spec(self, name: str) -> Spec:
-        if name in ("x", "residual", "weight", "bias"):
+        if name in ("x", "residual", "weight", "bias", "slope"):
             return self.x if name in ("x", "residual") else self.parameter
         if name == "mask":
             shape = tuple([1 if axis == 1 else self.x.shape[axis] for axis in self.order])
@@ -153,8 +159,9 @@ class Plan:
         return self._as_before
 
     def backward(
-        self, dy: Tensor, saved: Saved[Tensor], wants_weight: bool, wants_bias: bool, group: ProcessGroup | None
-    ) -> tuple[Tensor | None, ...]:
+        self, dy: Tensor, saved: Saved[Tensor], wants_weight: bool, wants_bias: bool, group: ProcessGroup | None,
+        wants_slope: bool = False, dtotal: Tensor | None = None,
+    ) -> tuple[Tensor | None, ...]:  # fmt: skip
         """The fields of `Gradients`, or nothing if dy is batched, or has no memory for another reason."""
         (shape, strides, dtype, _), job, checked, dense = self.x, self.job, self._as_before, dy
         dx = self.empty_large(shape, strides, dtype)
@@ -167,12 +174,27 @@ class Plan:
             saved, dense = self.restored(saved), dy if self.x.fits(dy) else dx.copy_(dy)
         else:
             return ()
+        if dtotal is not None:
+            if not private.have_storage(dtotal):
+                return ()
+            dtotal = self.x.restored(dtotal)
         shape_of_parameter, steps, parameter_dtype, _ = self.parameter
         dweight = self.empty(shape_of_parameter, steps, parameter_dtype) if wants_weight else None
         dbias = self.empty(shape_of_parameter, steps, parameter_dtype) if wants_bias else None
+        dslope = self.empty(shape_of_parameter, steps, parameter_dtype) if wants_slope else None
         dresidual = self.empty_large(shape, strides, dtype) if job.writes_dresidual else None
         exchange = functools.partial(sync.share_sums, group=group) if group is not None and job.sync else None
-        self.kernels.backward(saved, dense, dx=dx, dweight=dweight, dbias=dbias, dresidual=dresidual, exchange=exchange)
+        self.kernels.backward(
+            saved,
+            dense,
+            dx=dx,
+            dweight=dweight,
+            dbias=dbias,
+            dresidual=dresidual,
+            exchange=exchange,
+            dslope=dslope,
+            dtotal=dtotal,
+        )
         if dresidual is None and job.has_residual:
             dresidual = dx if self.norm.shifts_only else dy
-        return dx, dweight, dbias, dresidual
+        return dx, dweight, dbias, dresidual, dslope

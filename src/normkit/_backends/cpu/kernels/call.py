@@ -38,6 +38,10 @@ class Variant(NamedTuple):
     centred: bool = True
     one_pass: bool = False  # dx waits for no sum, so the sums' pass writes it
     periodic: bool = False  # rows are groups of short runs: see `rows.py`
+    learns_slope: bool = False
+    set_a_row: bool = False
+    adds_shortcut: bool = False  # backward: adds the sum's own gradient, where it has one
+    copies_input: bool = False
     sums_in_float64: bool = False
 
     @property
@@ -77,11 +81,17 @@ NORM = Record(
         "dz": "dtype",  # the residual's gradient, or else dx
         "dweight": "parameter_dtype",
         "dbias": "parameter_dtype",
+        "dslope": "parameter_dtype",
+        "dtotal": "dtype",
         "statistics": "float64",
         "bits": "bool",
         "x": "dtype",
         "weight": "parameter_dtype",
         "bias": "parameter_dtype",
+        "slope": "parameter_dtype",
+        "augend": "dtype",  # with the shortcut, what a kernel fills x from
+        "shortcut": "dtype",
+        "copy": "dtype",
         "residual": "dtype",  # may be y
         "mask": "bool",
         "running_mean": "running_dtype",
@@ -94,7 +104,8 @@ NORM = Record(
         *("from_running", "extended", "unbiased", "averaged", "renorm", "single_uses_running"),
         *("workers", "tile_groups", "strips", "pieces", "splits_span", "repeat", "fold", "period"),
         *("reduce_ahead", "write_ahead", "shares_partials", "reals_per_double"),
-        *("plane", "totals_plane", "partial_plane", "worker_stride", "partials_start", "streams"),
+        *("plane", "totals_plane", "partial_plane", "worker_stride", "partials_start"),
+        *("set_stride", "totals_stride", "streams"),
     ),
 )
 _ALIASES = {"real_work": ("work", "real")}
@@ -103,7 +114,7 @@ pack_bounds = NORM.packer(first="r_max", last="d_max")
 # In parts, as Python passes more than 15 keywords through a dict.
 pack_job = NORM.packer(first="eps", last="single_uses_running")
 pack_tiling = NORM.packer(first="workers", last="write_ahead")
-pack_work_area = NORM.packer(first="shares_partials", last="partials_start")
+pack_work_area = NORM.packer(first="shares_partials", last="totals_stride")
 pack_streams = NORM.packer(first="streams")
 
 
@@ -143,7 +154,7 @@ def narrowing(*kept: str) -> Any:
 
 
 _TYPES = ("dtype", "parameter_dtype", "running_dtype", "centred")
-bare, unfused = narrowing(*_TYPES), narrowing(*_TYPES, "order", "masked", "periodic")
+bare, unfused = narrowing(*_TYPES), narrowing(*_TYPES, "order", "masked", "periodic", "learns_slope")
 
 
 @infer_getattr

@@ -5,10 +5,10 @@ A line is `call.fold` rows, so that few channels still fill a vector. The last m
 
 from normkit._backends.cpu.compiler import piece
 from normkit._backends.cpu.kernels.call import Call
-from normkit._backends.cpu.kernels.elements import add_moments, read_gradient, write_gradient, write_output
+from normkit._backends.cpu.kernels.elements import Affine, add_moments, read_gradient, write_gradient, write_output
 from normkit._backends.cpu.kernels.memory import Pointer, filled, load, store
 from normkit._backends.cpu.kernels.simd import Flags, Vector, first_lanes, fma, widen
-from normkit._backends.cpu.kernels.tiles import CENTRE, INTERCEPT, SCALE, SHIFT, SLOPE, Tile, sums_of, table_of
+from normkit._backends.cpu.kernels.tiles import CENTRE, INTERCEPT, LEAK, SCALE, SHIFT, SLOPE, Tile, sums_of, table_of
 from normkit._backends.cpu.machine import LANES
 from normkit._backends.cpu.tuning import BAND
 
@@ -36,11 +36,12 @@ def _counted(call: Call, tile: Tile, line: int, count: int) -> Flags:
 
 
 @piece
-def _affine(call: Call, table: Pointer, column: int) -> tuple[Vector, Vector, Vector]:
-    return (
+def _affine(call: Call, table: Pointer, column: int) -> Affine:
+    return Affine(
         load(table, CENTRE * call.plane + column, LANES),
         load(table, SCALE * call.plane + column, LANES),
         load(table, SHIFT * call.plane + column, LANES),
+        load(table, LEAK * call.plane + column, LANES) if call.learns_slope else filled(table, call.negative_slope),
     )
 
 
@@ -59,7 +60,7 @@ def sum_moments(call: Call, tile: Tile) -> None:
         bottom, size = _band(top, lines, width, last_width)
         for column in range(0, size, LANES):
             count = min(size - column, LANES)
-            _, unit, shift = _affine(call, table, column)
+            _, unit, shift, _ = _affine(call, table, column)
             plain = squares = filled(table, 0.0)
             for line in range(top, bottom):
                 index, keep = first + line * step + column, _counted(call, tile, line, count)
@@ -77,8 +78,8 @@ def write_outputs(call: Call, tile: Tile) -> None:
         for column in range(0, size, LANES):
             count = min(size - column, LANES)
             index, keep = first + line * step + column, _counted(call, tile, line, count)
-            centre, scale, shift = _affine(call, table, column)
-            write_output(call, index, count, keep, tile.bit + line * width + column, centre, scale, shift)
+            affine = _affine(call, table, column)
+            write_output(call, index, count, keep, tile.bit + line * width + column, affine)
 
 
 @piece
@@ -90,14 +91,16 @@ def sum_gradients(call: Call, tile: Tile) -> None:
         bottom, size = _band(top, lines, width, last_width)
         for column in range(0, size, LANES):
             count = min(size - column, LANES)
-            centre, scale, shift = _affine(call, table, column)
-            plain = products = filled(table, 0.0)
+            affine = _affine(call, table, column)
+            plain = products = leaks = filled(table, 0.0)
             for line in range(top, bottom):
                 index, keep = first + line * step + column, _counted(call, tile, line, count)
                 bit = tile.bit + line * width + column
-                dz, centred = read_gradient(call, index, count, keep, bit, centre, scale, shift)
-                plain, products = plain + dz, fma(dz, centred, products)
+                dz, centred, leaked = read_gradient(call, index, count, keep, bit, affine)
+                plain, products, leaks = plain + dz, fma(dz, centred, products), leaks + leaked
             _add_to_sums(call, sums, column, plain, products)
+            if call.learns_slope:
+                _add_to_sums(call, sums + 2 * call.plane, column, leaks, leaks)
         top = bottom
 
 
@@ -110,7 +113,7 @@ def write_gradients(call: Call, tile: Tile) -> None:
         for column in range(0, size, LANES):
             count = min(size - column, LANES)
             index, keep = first + line * step + column, _counted(call, tile, line, count)
-            centre, scale, shift = _affine(call, table, column)
+            affine = _affine(call, table, column)
             slope = load(table, SLOPE * call.plane + column, LANES)
             intercept = load(table, INTERCEPT * call.plane + column, LANES)
-            write_gradient(call, index, count, keep, centre, scale, shift, slope, intercept)
+            write_gradient(call, index, count, keep, affine, slope, intercept)

@@ -4,11 +4,20 @@ A vector is `count` elements from `index` on. `keep` marks its counted lanes, an
 place among the gate bits. Before the activation, z = (x - centre) * scale + shift + residual.
 """
 
+from typing import NamedTuple
+
 from normkit._backends.cpu.compiler import by_variant, piece
 from normkit._backends.cpu.kernels.activations import activate, activation_gradient, gate_closed, through_gate
 from normkit._backends.cpu.kernels.call import Call
 from normkit._backends.cpu.kernels.memory import append_bits, filled, load, prefetch, present, read_bits, store, stream
 from normkit._backends.cpu.kernels.simd import Flags, Vector, fma, where
+
+
+class Affine(NamedTuple):
+    centre: Vector
+    scale: Vector
+    shift: Vector
+    leak: Vector  # the negative slope
 
 
 @piece
@@ -29,50 +38,56 @@ def add_moments(
 
 
 @piece
-def write_output(
-    call: Call, index: int, count: int, keep: Flags, bit: int, centre: Vector, scale: Vector, shift: Vector
-) -> None:
+def write_output(call: Call, index: int, count: int, keep: Flags, bit: int, affine: Affine) -> None:
     prefetch(call.x, index + call.write_ahead)
-    finish_output(call, index, count, keep, bit, fma(load(call.x, index, count) - centre, scale, shift))
+    if call.adds_shortcut:
+        prefetch(call.augend, index + call.write_ahead)
+        prefetch(call.shortcut, index + call.write_ahead)
+    x = load(call.x, index, count)
+    if call.copies_input:
+        stream(call.copy, index, count, x, call.streams != 0)
+    finish_output(call, index, count, keep, bit, fma(x - affine.centre, affine.scale, affine.shift), affine.leak)
 
 
 @piece
-def finish_output(call: Call, index: int, count: int, keep: Flags, bit: int, z: Vector) -> None:
+def finish_output(call: Call, index: int, count: int, keep: Flags, bit: int, z: Vector, leak: Vector) -> None:
     if call.adds_residual:
         prefetch(call.residual, index + call.reduce_ahead)
         z += load(call.residual, index, count)
     if call.keeps_bits and present(call.bits):
         append_bits(call.bits, bit, gate_closed(call, z))
-    y = activate(call, z)
+    y = activate(call, z, leak)
     stream(call.out, index, count, where(keep, y, 0.0) if call.masked else y, call.streams != 0)
 
 
 @piece
-def _gradient_from_bits(call: Call, index: int, count: int, bit: int, z: Vector) -> Vector:
-    return through_gate(call, read_bits(call.bits, bit), load(call.dy, index, count))
+def _gradient_from_bits(call: Call, index: int, count: int, bit: int, z: Vector, leak: Vector) -> tuple[Vector, Vector]:
+    return through_gate(call, read_bits(call.bits, bit), load(call.dy, index, count), leak), z
 
 
 @piece
-def _gradient_from_input(call: Call, index: int, count: int, bit: int, z: Vector) -> Vector:
+def _gradient_from_input(
+    call: Call, index: int, count: int, bit: int, z: Vector, leak: Vector
+) -> tuple[Vector, Vector]:
     if call.adds_residual:
         z += load(call.residual, index, count)
-    return activation_gradient(call, z, load(call.dy, index, count))
+    dy = load(call.dy, index, count)
+    return activation_gradient(call, z, dy, leak), where(z > 0.0, 0.0, dy * z)
 
 
+# And, without gate bits, the term of a learned slope's gradient.
 gradient_of_z = by_variant(lambda variant: _gradient_from_bits if variant.keeps_bits else _gradient_from_input)
 
 
 @piece
-def read_gradient(
-    call: Call, index: int, count: int, keep: Flags, bit: int, centre: Vector, scale: Vector, shift: Vector
-) -> tuple[Vector, Vector]:
-    """dz and x - centre, for the gradient sums."""
+def read_gradient(call: Call, index: int, count: int, keep: Flags, bit: int, affine: Affine) -> tuple[Vector, ...]:
+    """dz, x - centre and the slope's term, for the gradient sums."""
     prefetch(call.x, index + call.reduce_ahead)
     prefetch(call.dy, index + call.reduce_ahead)
-    centred = load(call.x, index, count) - centre
-    dz = gradient_of_z(call, index, count, bit, fma(centred, scale, shift))
+    centred, scale = load(call.x, index, count) - affine.centre, affine.scale
+    dz, leaked = gradient_of_z(call, index, count, bit, fma(centred, scale, affine.shift), affine.leak)
     if call.masked:
-        dz, centred = where(keep, dz, 0.0), where(keep, centred, 0.0)
+        dz, centred, leaked = where(keep, dz, 0.0), where(keep, centred, 0.0), where(keep, leaked, 0.0)
     if call.parks_gradient:
         prefetch(call.dz, index + call.reduce_ahead)
         store(call.dz, index, count, dz)
@@ -80,32 +95,27 @@ def read_gradient(
         if call.writes_dresidual:
             stream(call.dz, index, count, dz, call.streams != 0)
         stream(call.out, index, count, where(keep, dz * scale, 0.0) if call.masked else dz * scale, call.streams != 0)
-    return dz, centred
+    return dz, centred, leaked
 
 
 @piece
 def write_gradient(
-    call: Call,
-    index: int,
-    count: int,
-    keep: Flags,
-    centre: Vector,
-    scale: Vector,
-    shift: Vector,
-    slope: Vector,
-    intercept: Vector,
+    call: Call, index: int, count: int, keep: Flags, affine: Affine, slope: Vector, intercept: Vector
 ) -> None:
     """dx = dz * scale + (x - centre) * slope + intercept."""
     prefetch(call.x, index + call.write_ahead)
     if not (call.parks_gradient and call.shares_partials):
         prefetch(call.dy, index + call.write_ahead)
-    centred = load(call.x, index, count) - centre
+    centred = load(call.x, index, count) - affine.centre
     if call.parks_gradient:
         prefetch(call.dz, index + call.reduce_ahead)
         dz = load(call.dz, index, count)
     else:
-        dz = gradient_of_z(call, index, count, 0, fma(centred, scale, shift))
-    dx = fma(dz, scale, fma(centred, slope, intercept))
+        dz = gradient_of_z(call, index, count, 0, fma(centred, affine.scale, affine.shift), affine.leak)[0]
+    dx = fma(dz, affine.scale, fma(centred, slope, intercept))
+    if call.adds_shortcut and present(call.dtotal):
+        prefetch(call.dtotal, index + call.write_ahead)
+        dx += load(call.dtotal, index, count)
     # Where dz was parked in dx, the lines are in cache already.
     bypass = call.streams != 0 and not (call.parks_gradient and not call.writes_dresidual)
     stream(call.out, index, count, where(keep, dx, 0.0) if call.masked else dx, bypass)

@@ -143,7 +143,15 @@ def write_outputs(call: Call, steps: int, worker: int) -> None:
             for z in _convolved(call, centred, column):
                 if row < end:
                     index = row * call.outputs + column
-                    finish_output(call, index, count, first_lanes(count), bit, fma(z, scale, shift))
+                    finish_output(
+                        call,
+                        index,
+                        count,
+                        first_lanes(count),
+                        bit,
+                        fma(z, scale, shift),
+                        filled(call.x, call.negative_slope),
+                    )
                 row, bit = row + 1, bit + LANES
     finish_streaming()
 
@@ -158,7 +166,8 @@ def _find_dz(call: Call, top: int, end: int, centred: Pointer, dz: Pointer, work
             if row < end:
                 index = row * call.outputs + column
                 prefetch(call.dy, index + call.reduce_ahead)
-                gradient = gradient_of_z(call, index, count, bit, fma(z, scale, shift))
+                leak = filled(call.x, call.negative_slope)
+                gradient = gradient_of_z(call, index, count, bit, fma(z, scale, shift), leak)[0]
                 store(dz, (row - top) * call.wide + column, LANES, gradient)
                 if call.writes_dresidual:
                     stream(call.dz, index, count, gradient, call.streams != 0)

@@ -3,14 +3,23 @@
 Rows too long for a worker to keep gamma's gradient whole are cut into pieces. A tile then holds
 one piece of every row, and writes that part of the parameter gradients itself.
 
+Where runs of rows have parameters of their own, each run is a block.
+
 Group norm on small maps runs here too. Its rows take turns through `call.period` parts of gamma,
 which each worker first writes out, `call.repeat` times a channel.
 """
 
 from normkit._backends.cpu.compiler import piece
 from normkit._backends.cpu.kernels.call import Call, bare
-from normkit._backends.cpu.kernels.elements import add_moments, parameters, read_gradient, write_gradient, write_output
-from normkit._backends.cpu.kernels.memory import Pointer, filled, load, present, store
+from normkit._backends.cpu.kernels.elements import (
+    Affine,
+    add_moments,
+    parameters,
+    read_gradient,
+    write_gradient,
+    write_output,
+)
+from normkit._backends.cpu.kernels.memory import Pointer, filled, load, present, store, stream
 from normkit._backends.cpu.kernels.simd import Vector, first_lanes, fma, totals, widen
 from normkit._backends.cpu.kernels.statistics import (
     ATTEMPTS,
@@ -24,6 +33,7 @@ from normkit._backends.cpu.kernels.tiles import (
     CENTRE,
     GAMMA,
     INTERCEPT,
+    LEAK,
     OWN_SCALE,
     OWN_SHIFT,
     SLOPE,
@@ -32,7 +42,7 @@ from normkit._backends.cpu.kernels.tiles import (
     spread,
     sums_of,
     table_of,
-    totals_of,
+    totals_of_block,
 )
 from normkit._backends.cpu.machine import LANES
 from normkit._backends.cpu.tuning import ROW_BAND, STRETCH
@@ -57,16 +67,20 @@ def write_out_parameters(call: Call, worker: int) -> None:
 
 
 @piece
+def _start(call: Call, tile: Tile, row: int) -> int:
+    return (tile.statistic + row) * call.span + tile.start
+
+
+@piece
 def _first_column(call: Call, tile: Tile, row: int) -> int:
     return (tile.group + row) % call.period * call.span if call.periodic else 0
 
 
 @piece
-def _parameters(call: Call, tile: Tile, column: int, count: int) -> tuple[Vector, Vector]:
+def _first_parameter(call: Call, tile: Tile, row: int) -> int:
     if call.periodic:
-        table = table_of(call, tile.worker)
-        return load(table, GAMMA * call.plane + column, count), load(table, BETA * call.plane + column, count)
-    return parameters(call, tile.start + column, count)
+        return _first_column(call, tile, row)
+    return _start(call, tile, row) if call.set_a_row else tile.block * call.set_stride + tile.start
 
 
 @piece
@@ -76,12 +90,35 @@ def _standardizer(call: Call, tile: Tile, row: int) -> tuple[Vector, Vector, Vec
 
 
 @piece
+def _affine(call: Call, tile: Tile, own: tuple[Vector, ...], parameter: int, count: int) -> tuple[Vector, Affine]:
+    """Gamma, and z's coefficients, from those of x_hat."""
+    centre, scale, shift = own
+    if call.periodic:
+        table = table_of(call, tile.worker) + parameter
+        gamma, beta = load(table, GAMMA * call.plane, count), load(table, BETA * call.plane, count)
+    else:
+        gamma, beta = parameters(call, parameter, count)
+    leak = load(call.slope, parameter, count) if call.learns_slope else filled(call.x, call.negative_slope)
+    return gamma, Affine(centre, gamma * scale, fma(gamma, shift, beta) if call.centred else beta, leak)
+
+
+@piece
+def add_shortcut(call: Call, tile: Tile) -> None:
+    """Fills the tile of x, which the other steps then find in cache."""
+    for row in range(tile.groups):
+        start = _start(call, tile, row)
+        for index in range(start, start + tile.length, LANES):
+            count = min(start + tile.length - index, LANES)
+            store(call.x, index, count, load(call.augend, index, count) + load(call.shortcut, index, count))
+
+
+@piece
 def find_moments(call: Call, tile: Tile) -> None:
     sums = sums_of(call, tile.worker)
-    choose_pivots(call, tile, tile.group * call.span + tile.start, call.span, True)
+    choose_pivots(call, tile, _start(call, tile, 0), call.span, True)
     for _ in range(ATTEMPTS):
         for row in range(tile.groups):
-            start = (tile.group + row) * call.span + tile.start
+            start = _start(call, tile, row)
             _, unit, shift = _standardizer(call, tile, row)
             row_plain = row_squares = 0.0
             for stretch in range(0, tile.length, STRETCH):
@@ -100,55 +137,71 @@ def find_moments(call: Call, tile: Tile) -> None:
 @piece
 def normalize(call: Call, tile: Tile) -> None:
     for row in range(tile.groups):
-        start, bit = (tile.group + row) * call.span + tile.start, tile.bit + row * tile.length
-        (centre, scale, shift), column = _standardizer(call, tile, row), _first_column(call, tile, row)
+        start, bit = _start(call, tile, row), tile.bit + row * tile.length
+        own, parameter = _standardizer(call, tile, row), _first_parameter(call, tile, row)
         for offset in range(0, tile.length, LANES):
             count = min(tile.length - offset, LANES)
-            gamma, beta = _parameters(call, tile, column + offset, count)
-            shifts = fma(gamma, shift, beta) if call.centred else beta
-            write_output(call, start + offset, count, first_lanes(count), bit + offset, centre, gamma * scale, shifts)
+            affine = _affine(call, tile, own, parameter + offset, count)[1]
+            write_output(call, start + offset, count, first_lanes(count), bit + offset, affine)
 
 
 @piece
 def _move_to_totals(call: Call, tile: Tile, recent: Pointer, finished: bool) -> None:
-    gathered = totals_of(call, tile.worker)
-    for plane, gradient in ((0, call.dbias), (1, call.dweight)):
-        for offset in range(0, tile.length * call.period, LANES):
+    gathered, first = totals_of_block(call, tile.worker, tile.block), tile.block * call.set_stride + tile.start
+    for plane, source, gradient in ((0, 0, call.dbias), (1, 1, call.dweight), (2, LEAK, call.dslope)):
+        for offset in range(0, tile.length * call.period if present(gradient) else 0, LANES):
             at = plane * call.totals_plane + offset
-            sums = load(gathered, at, LANES) + widen(load(recent, plane * call.plane + offset, LANES))
-            store(recent, plane * call.plane + offset, LANES, filled(recent, 0.0))
+            sums = load(gathered, at, LANES) + widen(load(recent, source * call.plane + offset, LANES))
+            store(recent, source * call.plane + offset, LANES, filled(recent, 0.0))
             store(gathered, at, LANES, filled(gathered, 0.0) if finished else sums)
-            if finished and present(gradient):
-                store(gradient, tile.start + offset, min(tile.length - offset, LANES), sums)
+            if finished:
+                store(gradient, first + offset, min(tile.length - offset, LANES), sums)
+
+
+@piece
+def _add_to(sums: Pointer, at: int, terms: Vector) -> None:
+    store(sums, at, LANES, load(sums, at, LANES) + terms)
+
+
+@piece
+def _write_if_wanted(call: Call, gradient: Pointer, index: int, count: int, terms: Vector) -> None:
+    if present(gradient):
+        stream(gradient, index, count, terms, call.streams != 0)
 
 
 @piece
 def find_gradient_sums(call: Call, tile: Tile, last: bool) -> None:
-    """`last` says that the worker has no further tile. The table's first two planes hold the recent rows' sums."""
+    """`last` says that the worker has no further tile. Planes of the table hold the recent rows' sums."""
     partials, recent = partials_of(call, tile.statistic, tile.piece, tile.worker), table_of(call, tile.worker)
     for row in range(tile.groups):
-        start, bit = (tile.group + row) * call.span + tile.start, tile.bit + row * tile.length
-        (centre, scale, shift), column = _standardizer(call, tile, row), _first_column(call, tile, row)
+        start, bit, column = _start(call, tile, row), tile.bit + row * tile.length, _first_column(call, tile, row)
+        own, parameter = _standardizer(call, tile, row), _first_parameter(call, tile, row)
         row_plain = row_products = 0.0
         for stretch in range(0, tile.length, STRETCH):
             plain = products = filled(recent, 0.0)
             for offset in range(stretch, min(stretch + STRETCH, tile.length), LANES):
                 count = min(tile.length - offset, LANES)
-                gamma, beta = _parameters(call, tile, column + offset, count)
-                shifts = fma(gamma, shift, beta) if call.centred else beta
-                dz, centred = read_gradient(
-                    call, start + offset, count, first_lanes(count), bit + offset, centre, gamma * scale, shifts
+                gamma, affine = _affine(call, tile, own, parameter + offset, count)
+                dz, centred, leaked = read_gradient(
+                    call, start + offset, count, first_lanes(count), bit + offset, affine
                 )
                 plain, products = fma(dz, gamma, plain), fma(dz * gamma, centred, products)
-                if call.centred:
-                    store(recent, column + offset, LANES, load(recent, column + offset, LANES) + dz)
-                at = call.plane + column + offset
-                store(recent, at, LANES, fma(dz, fma(centred, scale, shift), load(recent, at, LANES)))
+                x_hat, at = fma(centred, own[1], own[2]), call.plane + column + offset
+                if call.set_a_row:
+                    _write_if_wanted(call, call.dbias, start + offset, count, dz)
+                    _write_if_wanted(call, call.dweight, start + offset, count, dz * x_hat)
+                    continue
+                store(recent, at, LANES, fma(dz, x_hat, load(recent, at, LANES)))
+                if call.centred or present(call.dbias):
+                    _add_to(recent, column + offset, dz)
+                if call.learns_slope:
+                    _add_to(recent, LEAK * call.plane + offset, leaked)
             more_plain, more_products = totals(plain, products)
             row_plain, row_products = row_plain + more_plain, row_products + more_products
         partials[row], partials[call.partial_plane + row] = row_plain, row_products
-        final = row == tile.groups - 1 and (last or call.pieces > 1)
-        if final or (tile.group + row + 1) % (ROW_BAND * call.period if call.periodic else ROW_BAND) == 0:
+        final = tile.group + row + 1 == call.groups or (last and row == tile.groups - 1)
+        band = ROW_BAND * call.period if call.periodic else ROW_BAND
+        if not call.set_a_row and (final or (tile.group + row + 1) % band == 0):
             _move_to_totals(bare(call), tile, recent, final and call.pieces > 1)
 
 
@@ -156,12 +209,13 @@ def find_gradient_sums(call: Call, tile: Tile, last: bool) -> None:
 def find_input_gradient(call: Call, tile: Tile) -> None:
     find_gradient_line(bare(call), tile)
     for row in range(tile.groups):
-        start = (tile.group + row) * call.span + tile.start
-        (centre, scale, shift), column = _standardizer(call, tile, row), _first_column(call, tile, row)
+        start, own, parameter = (
+            _start(call, tile, row),
+            _standardizer(call, tile, row),
+            _first_parameter(call, tile, row),
+        )
         slope, intercept = _entry(call, tile, SLOPE, row), _entry(call, tile, INTERCEPT, row)
         for offset in range(0, tile.length, LANES):
             count = min(tile.length - offset, LANES)
-            gamma, beta = _parameters(call, tile, column + offset, count)
-            shifts = fma(gamma, shift, beta) if call.centred else beta
-            keep = first_lanes(count)
-            write_gradient(call, start + offset, count, keep, centre, gamma * scale, shifts, slope, intercept)
+            affine = _affine(call, tile, own, parameter + offset, count)[1]
+            write_gradient(call, start + offset, count, first_lanes(count), affine, slope, intercept)

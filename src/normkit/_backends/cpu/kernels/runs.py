@@ -2,10 +2,10 @@
 
 from normkit._backends.cpu.compiler import piece
 from normkit._backends.cpu.kernels.call import Call
-from normkit._backends.cpu.kernels.elements import add_moments, read_gradient, write_gradient, write_output
+from normkit._backends.cpu.kernels.elements import Affine, add_moments, read_gradient, write_gradient, write_output
 from normkit._backends.cpu.kernels.memory import Pointer, filled, load
 from normkit._backends.cpu.kernels.simd import Flags, Vector, first_lanes, fma, totals
-from normkit._backends.cpu.kernels.tiles import CENTRE, INTERCEPT, SCALE, SHIFT, SLOPE, Tile, sums_of, table_of
+from normkit._backends.cpu.kernels.tiles import CENTRE, INTERCEPT, LEAK, SCALE, SHIFT, SLOPE, Tile, sums_of, table_of
 from normkit._backends.cpu.machine import LANES
 from normkit._backends.cpu.tuning import STRETCH
 
@@ -21,11 +21,12 @@ def _counted(call: Call, tile: Tile, row: int, offset: int, count: int) -> Flags
 
 
 @piece
-def _affine(call: Call, table: Pointer, channel: int) -> tuple[Vector, Vector, Vector]:
-    return (
+def _affine(call: Call, table: Pointer, channel: int) -> Affine:
+    return Affine(
         filled(table, table[CENTRE * call.plane + channel]),
         filled(table, table[SCALE * call.plane + channel]),
         filled(table, table[SHIFT * call.plane + channel]),
+        filled(table, table[LEAK * call.plane + channel] if call.learns_slope else call.negative_slope),
     )
 
 
@@ -45,7 +46,7 @@ def sum_moments(call: Call, tile: Tile) -> None:
     for row in range(tile.row, tile.row + tile.rows):
         for run in range(tile.groups * call.members // joined):
             start = _run_start(call, tile, row, run * joined)
-            _, unit, shift = _affine(call, table, run * joined)
+            _, unit, shift, _ = _affine(call, table, run * joined)
             for stretch in range(0, length, STRETCH):
                 plain = squares = filled(table, 0.0)
                 for offset in range(stretch, min(stretch + STRETCH, length), LANES):
@@ -61,11 +62,11 @@ def write_outputs(call: Call, tile: Tile) -> None:
     for row in range(tile.row, tile.row + tile.rows):
         for channel in range(tile.groups * call.members):
             start = _run_start(call, tile, row, channel)
-            centre, scale, shift = _affine(call, table, channel)
+            affine = _affine(call, table, channel)
             for offset in range(0, tile.length, LANES):
                 count = min(tile.length - offset, LANES)
                 keep = _counted(call, tile, row, offset, count)
-                write_output(call, start + offset, count, keep, bit + offset, centre, scale, shift)
+                write_output(call, start + offset, count, keep, bit + offset, affine)
             bit += tile.length
 
 
@@ -75,15 +76,17 @@ def sum_gradients(call: Call, tile: Tile) -> None:
     for row in range(tile.row, tile.row + tile.rows):
         for channel in range(tile.groups * call.members):
             start = _run_start(call, tile, row, channel)
-            centre, scale, shift = _affine(call, table, channel)
+            affine = _affine(call, table, channel)
             for stretch in range(0, tile.length, STRETCH):
-                plain = products = filled(table, 0.0)
+                plain = products = leaks = filled(table, 0.0)
                 for offset in range(stretch, min(stretch + STRETCH, tile.length), LANES):
                     count = min(tile.length - offset, LANES)
                     keep = _counted(call, tile, row, offset, count)
-                    dz, centred = read_gradient(call, start + offset, count, keep, bit + offset, centre, scale, shift)
-                    plain, products = plain + dz, fma(dz, centred, products)
+                    dz, centred, leaked = read_gradient(call, start + offset, count, keep, bit + offset, affine)
+                    plain, products, leaks = plain + dz, fma(dz, centred, products), leaks + leaked
                 _add_to_sums(call, sums, channel, plain, products)
+                if call.learns_slope:
+                    _add_to_sums(call, sums + 2 * call.plane, channel, leaks, leaks)
             bit += tile.length
 
 
@@ -93,10 +96,10 @@ def write_gradients(call: Call, tile: Tile) -> None:
     for row in range(tile.row, tile.row + tile.rows):
         for channel in range(tile.groups * call.members):
             start = _run_start(call, tile, row, channel)
-            centre, scale, shift = _affine(call, table, channel)
+            affine = _affine(call, table, channel)
             slope = filled(table, table[SLOPE * call.plane + channel])
             intercept = filled(table, table[INTERCEPT * call.plane + channel])
             for offset in range(0, tile.length, LANES):
                 count = min(tile.length - offset, LANES)
                 keep = _counted(call, tile, row, offset, count)
-                write_gradient(call, start + offset, count, keep, centre, scale, shift, slope, intercept)
+                write_gradient(call, start + offset, count, keep, affine, slope, intercept)

@@ -20,6 +20,7 @@ from normkit._backends.cpu.kernels.statistics import (
 from normkit._backends.cpu.kernels.tiles import (
     CENTRE,
     INTERCEPT,
+    LEAK,
     OWN_SCALE,
     OWN_SHIFT,
     SCALE,
@@ -31,7 +32,7 @@ from normkit._backends.cpu.kernels.tiles import (
     spread,
     sums_of,
     table_of,
-    totals_of,
+    totals_of_block,
 )
 from normkit._backends.cpu.machine import LANES
 
@@ -114,14 +115,44 @@ def find_moments(call: Call, tile: Tile) -> None:
 
 
 @piece
+def _lay_out_slopes(call: Call, tile: Tile, first: int) -> None:
+    entries, channels = table_of(call, tile.worker) + LEAK * call.plane, tile.groups * call.members
+    for offset in range(0, channels, LANES):
+        store(entries, offset, LANES, load(call.slope, first + offset, min(channels - offset, LANES)))
+    _lay_out(call, entries, channels, 1)
+
+
+@piece
+def _record_slope_sums(call: Call, tile: Tile, first: int) -> None:
+    sums, channels = sums_of(call, tile.worker) + 2 * call.plane, tile.groups * call.members
+    dslope = totals_of_block(call, tile.worker, tile.block) + (2 * call.totals_plane + first)
+    _fold_sums(call, sums, channels * call.repeat)
+    gather(sums, call.plane, channels, call.repeat)
+    for offset in range(0, channels, LANES):
+        count = min(channels - offset, LANES)
+        store(dslope, offset, count, load(dslope, offset, count) + load(sums, offset, count))
+
+
+@piece
+def _no_slopes(call: Call, tile: Tile, first: int) -> None:
+    """The slope is one number."""
+
+
+_fill_slopes = by_variant(lambda variant: _lay_out_slopes if variant.learns_slope else _no_slopes)
+_record_slopes = by_variant(lambda variant: _record_slope_sums if variant.learns_slope else _no_slopes)
+
+
+@piece
 def fill_table(call: Call, tile: Tile) -> None:
     """OWN_SCALE and OWN_SHIFT are left with one entry a channel."""
     table, channels = table_of(call, tile.worker), tile.groups * call.members
+    first = tile.block * call.set_stride + tile.group * call.members
     standardize(bare(call), tile)
+    _fill_slopes(call, tile, first)
     for plane in (CENTRE, OWN_SCALE, OWN_SHIFT):
         spread(table + plane * call.plane, tile.groups, call.members)
     for offset in range(0, channels, LANES):
-        gamma, beta = parameters(call, tile.group * call.members + offset, min(channels - offset, LANES))
+        gamma, beta = parameters(call, first + offset, min(channels - offset, LANES))
         scale, shift = (
             load(table, OWN_SCALE * call.plane + offset, LANES),
             load(table, OWN_SHIFT * call.plane + offset, LANES),
@@ -139,8 +170,11 @@ def normalize(call: Call, tile: Tile) -> None:
 
 @piece
 def find_gradient_sums(call: Call, tile: Tile, last: bool) -> None:
-    _clear_sums(bare(call), sums_of(bare(call), tile.worker), tile.groups * call.members * call.repeat)
+    for plane in range(0, 4 if call.learns_slope else 2, 2):
+        sums = sums_of(bare(call), tile.worker) + plane * call.plane
+        _clear_sums(bare(call), sums, tile.groups * call.members * call.repeat)
     _sum_gradients(call, tile)
+    _record_slopes(call, tile, tile.group * call.members)
     _record_gradient_sums(bare(call), tile)
 
 
@@ -150,7 +184,7 @@ def _record_gradient_sums(call: Call, tile: Tile) -> None:
     channels, first = tile.groups * call.members, tile.group * call.members
     _fold_sums(call, sums, channels * call.repeat)
     gather(sums, call.plane, channels, call.repeat)
-    dbeta = totals_of(call, tile.worker) + first
+    dbeta = totals_of_block(call, tile.worker, tile.block) + first
     dgamma = dbeta + call.totals_plane
     for offset in range(0, channels, LANES):
         count = min(channels - offset, LANES)
@@ -161,7 +195,7 @@ def _record_gradient_sums(call: Call, tile: Tile) -> None:
         share = where(absolute(plain) + absolute(products) <= 0.0, 0.0, fma(products, scale, plain * shift))
         store(dbeta, offset, count, load(dbeta, offset, count) + plain)
         store(dgamma, offset, count, load(dgamma, offset, count) + share)
-        gamma = widen(parameters(call, first + offset, count)[0])
+        gamma = widen(parameters(call, tile.block * call.set_stride + first + offset, count)[0])
         store(sums, offset, LANES, plain * gamma)
         store(sums, call.plane + offset, LANES, products * gamma)
     gather(sums, call.plane, tile.groups, call.members)

@@ -14,13 +14,15 @@ from normkit._backends.cpu.machine import LANES
 
 # Planes of a worker's table, in the type of the arithmetic.
 # z = (x - CENTRE) * SCALE + SHIFT, and x_hat the same with OWN_SCALE and OWN_SHIFT.
-SCALE, SHIFT, CENTRE, SLOPE, INTERCEPT, OWN_SCALE, OWN_SHIFT, GAMMA, BETA = range(9)
-TABLE_PLANES = 9
-SUM_PLANES = 2
+SCALE, SHIFT, CENTRE, SLOPE, INTERCEPT, OWN_SCALE, OWN_SHIFT, GAMMA, BETA, LEAK = range(10)
+TABLE_PLANES = 10
+SUM_PLANES = 4  # two pairs, the second for a learned slope
+TOTAL_PLANES = 3  # the gradients of beta, gamma and a learned slope
 PARTIAL_PLANES = 3  # count, mean and M2; or two gradient sums
 
 
 class Tile(NamedTuple):
+    block: int
     statistic: int  # the first one
     group: int
     groups: int
@@ -59,7 +61,7 @@ def locate(call: Call, block: int, strip: int, part: int, worker: int) -> Tile:
     earlier_pieces = groups * (row * call.span + start * all_rows)
     bit = (earlier_strips + earlier_pieces) * call.members + worker * BIT_SLACK
     statistic = block * call.groups + group
-    return Tile(statistic, group, groups, block * call.rows + row, rows, start, length, part, bit, worker)
+    return Tile(block, statistic, group, groups, block * call.rows + row, rows, start, length, part, bit, worker)
 
 
 @piece
@@ -76,8 +78,24 @@ def sums_of(call: Call, worker: int) -> Pointer:
 
 @piece
 def totals_of(call: Call, worker: int) -> Pointer:
-    """The worker's share of the gradients of beta, then gamma."""
+    """The worker's share of the parameters' gradients: `TOTAL_PLANES` planes."""
     return sums_of(call, worker) + SUM_PLANES * call.plane
+
+
+@piece
+def share_of(call: Call, worker: int) -> tuple[int, int]:
+    """Its first tile, and the next worker's."""
+    tiles = call.blocks * call.strips * call.pieces
+    return tiles * worker // call.workers, tiles * (worker + 1) // call.workers
+
+
+@piece
+def totals_of_block(call: Call, worker: int, block: int) -> Pointer:
+    """Where each block has parameters of its own, a worker has room for the blocks of its share."""
+    if call.totals_stride == 0:
+        return totals_of(call, worker)
+    first = share_of(call, worker)[0] // (call.strips * call.pieces)
+    return totals_of(call, worker) + (block - first) * call.totals_stride
 
 
 @piece
@@ -85,7 +103,7 @@ def partials_of(call: Call, statistic: int, part: int, worker: int) -> Pointer:
     """Where one piece's results go, for the statistics of a tile from its first on: `PARTIAL_PLANES` planes."""
     if call.shares_partials:
         return call.work + (call.partials_start + part * PARTIAL_PLANES * call.partial_plane + statistic)
-    return totals_of(call, worker) + 2 * call.totals_plane
+    return totals_of(call, worker) + TOTAL_PLANES * call.totals_plane
 
 
 @piece

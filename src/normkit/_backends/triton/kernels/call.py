@@ -23,6 +23,11 @@ class Variant(NamedTuple):
     from_running: bool = False
     has_gamma: bool = False
     has_beta: bool = False
+    sums_beta: bool = False
+    has_sets: bool = False
+    set_a_row: bool = False
+    adds_shortcut: bool = False
+    has_total: bool = False  # forward: it is written. Backward: it may have a gradient
     # The fields of `tiling.Tile`.
     positions: int = 1
     channels: int = 1
@@ -47,6 +52,9 @@ class Call(NamedTuple):
     bits: Any
     gamma: Any
     beta: Any
+    slope: Any
+    shortcut: Any
+    total: Any  # or its gradient
     statistics: Any
     running_mean: Any
     running_var: Any
@@ -55,6 +63,7 @@ class Call(NamedTuple):
     dresidual: Any
     dgamma: Any
     dbeta: Any
+    dslope: Any
     partials: Any
     tickets: Any
     steps: Any
@@ -74,6 +83,7 @@ class Call(NamedTuple):
     splits: Any  # programs that share a strip of columns
     share: Any  # positions for each of them
     stretch: Any  # positions for each program that only writes
+    set_blocks: Any  # that share a set of parameters
     channels: Any  # columns: `fold` times the channels
 
 
@@ -91,6 +101,8 @@ UNBIASED = tl.constexpr(64)
 AVERAGED = tl.constexpr(128)
 RENORM = tl.constexpr(256)
 SINGLE_USES_RUNNING = tl.constexpr(512)
+WANTS_DSLOPE = tl.constexpr(1024)
+HAS_DTOTAL = tl.constexpr(2048)
 
 PARTIAL_PLANES = 4
 

@@ -20,6 +20,7 @@ from normkit._backends.triton.kernels.merging import (
     arrives_last,
     finish_unit,
     merge_splits,
+    slope_sums,
     statistic_sums,
     store_partials,
 )
@@ -175,20 +176,29 @@ def _channel_and_statistic(call, block, column, V: tl.constexpr):
 
 
 @triton.jit
+def _parameters(call, block, channel, valid, V: tl.constexpr):
+    return parameters(call, block * call.groups * call.members + channel if V.has_sets else channel, valid, V)
+
+
+@triton.jit
 def _find_gradient_sums(call, block, split, start, end, first_channel, end_channel, V: tl.constexpr):
     AXIS: tl.constexpr = 0 if V.channels_last else 1
     column, valid = _channel_tile(first_channel, end_channel, V)
     channel, statistic = _channel_and_statistic(call, block, column, V)
     centre, scale, shift = stored_standardizer(call, statistic, valid, V)
-    gamma, beta = parameters(call, channel, valid, V)
+    gamma, beta, leak = _parameters(call, block, channel, valid, V)
     z_scale, z_shift = with_affine(scale, shift, gamma, beta)
     plain = _along_positions(real(tl.full((V.positions,), 0, tl.int32), V), V) + tl.zeros_like(centre)
-    products = plain
+    products, leaks = plain, plain
     for position in tl.range(start, end, V.positions, num_stages=V.stages):
         place, _keep = _place(call, block, position, end, first_channel, end_channel, V)
-        dz, centred = read_gradient(call, place, centre, z_scale, z_shift, V)
+        dz, centred, leaked = read_gradient(call, place, centre, z_scale, z_shift, leak, V)
         plain += dz
         products += dz * centred
+        if V.activation == "prelu":
+            leaks += leaked
+    if V.activation == "prelu":
+        tl.store(slope_sums(call, block, split, column), tl.sum(leaks, AXIS, keep_dims=True), valid)
     dbeta, weighted = tl.sum(plain, AXIS, keep_dims=True), tl.sum(products, AXIS, keep_dims=True)
     # An empty statistic with eps = 0 has an infinite scale.
     dgamma = tl.where((dbeta == 0) & (weighted == 0), 0, weighted * scale + dbeta * shift)
@@ -200,7 +210,7 @@ def _write(call, block, start, end, first_channel, end_channel, V: tl.constexpr)
     column, valid = _channel_tile(first_channel, end_channel, V)
     channel, statistic = _channel_and_statistic(call, block, column, V)
     if V.from_running and not V.backward:
-        mean, variance = running_moments(call, statistic, valid)
+        mean, variance = running_moments(call, statistic - block * call.groups, valid)
         centre, rest, scale = standardizer(call, mean, variance, V)
         shift = -rest * scale if mean.dtype == tl.float64 else rest
         if start == 0:
@@ -213,7 +223,7 @@ def _write(call, block, start, end, first_channel, end_channel, V: tl.constexpr)
                 store_moments(call, statistic, own, mean, variance)
     else:
         centre, scale, shift = stored_standardizer(call, statistic, valid, V)
-    gamma, beta = parameters(call, channel, valid, V)
+    gamma, beta, leak = _parameters(call, block, channel, valid, V)
     z_scale, z_shift = with_affine(scale, shift, gamma, beta)
     slope, intercept = scale, scale
     if V.backward and not V.from_running:
@@ -228,10 +238,10 @@ def _write(call, block, start, end, first_channel, end_channel, V: tl.constexpr)
     for position in tl.range(start, end, V.positions, num_stages=V.stages):
         place, _keep = _place(call, block, position, end, first_channel, end_channel, V)
         if V.backward:
-            dz, centred = read_gradient(call, place, centre, z_scale, z_shift, V)
+            dz, centred, _leaked = read_gradient(call, place, centre, z_scale, z_shift, leak, V)
             write_gradient(call, place, dz, centred, z_scale, slope, intercept, V)
         else:
-            write_output(call, place, centre, z_scale, z_shift, V)
+            write_output(call, place, read(call.x, place, V), centre, z_scale, z_shift, leak, V)
 
 
 @triton.jit

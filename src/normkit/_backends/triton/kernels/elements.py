@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from normkit._backends.triton.kernels.activations import activate, activation_gradient, gate_closed, through_gate
-from normkit._backends.triton.kernels.call import real
+from normkit._backends.triton.kernels.call import HAS_DTOTAL, has, only_if, real
 
 
 class Place(NamedTuple):
@@ -74,41 +74,55 @@ def before_activation(call, place, centred, scale, shift, V: tl.constexpr):
 
 
 @triton.jit
-def write_output(call, place, centre, scale, shift, V: tl.constexpr):
-    finish_output(call, place, before_activation(call, place, read(call.x, place, V) - centre, scale, shift, V), V)
+def read_input(call, place, V: tl.constexpr):
+    """With a shortcut, the sum as it is stored."""
+    x = read(call.x, place, V)
+    if V.adds_shortcut:
+        x = real((x + read(call.shortcut, place, V)).to(call.x.dtype.element_ty), V)
+    return x
 
 
 @triton.jit
-def finish_output(call, place, z, V: tl.constexpr):
+def write_output(call, place, x, centre, scale, shift, leak, V: tl.constexpr):
+    """`leak` is the negative slope."""
+    if V.has_total:
+        tl.store(call.total + place.offsets, x, place.inside)
+    finish_output(call, place, before_activation(call, place, x - centre, scale, shift, V), leak, V)
+
+
+@triton.jit
+def finish_output(call, place, z, leak, V: tl.constexpr):
     if V.uses_bits:
         tl.store(call.bits + place.byte_offsets, _pack(gate_closed(z, V), V), place.bytes_inside)
-    _write(call.out, place, activate(z, real(call.negative_slope, V), V), V)
+    _write(call.out, place, activate(z, leak, V), V)
 
 
 @triton.jit
-def gradient_of_z(call, place, z, dy, V: tl.constexpr):
+def gradient_of_z(call, place, z, dy, leak, V: tl.constexpr):
     """With gate bits, z is not looked at."""
-    negative_slope = real(call.negative_slope, V)
     if V.uses_bits:
         closed = _unpack(tl.load(call.bits + place.byte_offsets, place.bytes_inside, 0), V)
-        return through_gate(closed, dy, negative_slope, V)
+        return through_gate(closed, dy, leak, V)
     else:
-        return activation_gradient(z, dy, negative_slope, V)
+        return activation_gradient(z, dy, leak, V)
 
 
 @triton.jit
-def read_gradient(call, place, centre, scale, shift, V: tl.constexpr):
-    """dz and x - centre, both 0 wherever the position does not count."""
+def read_gradient(call, place, centre, scale, shift, leak, V: tl.constexpr):
+    """dz, x - centre and the term of a learned slope's gradient, all 0 wherever the position does not count."""
     centred = tl.where(place.counted, read(call.x, place, V) - centre, 0)
-    z = before_activation(call, place, centred, scale, shift, V)
-    return tl.where(place.counted, gradient_of_z(call, place, z, read(call.dy, place, V), V), 0), centred
+    z, dy = before_activation(call, place, centred, scale, shift, V), read(call.dy, place, V)
+    dz = tl.where(place.counted, gradient_of_z(call, place, z, dy, leak, V), 0)
+    return dz, centred, tl.where(place.counted & ~(z > 0), dy * z, 0)
 
 
 @triton.jit
 def write_gradient(call, place, dz, centred, scale, slope, intercept, V: tl.constexpr):
     if V.writes_dresidual:
         _write(call.dresidual, place, dz, V)
-    if V.from_running:
-        _write(call.out, place, dz * scale, V)
-    else:
-        _write(call.out, place, dz * scale + (centred * slope + intercept), V)
+    dx = dz * scale
+    if not V.from_running:
+        dx += centred * slope + intercept
+    if V.has_total:
+        dx += real(tl.load(call.total + place.offsets, only_if(has(call, HAS_DTOTAL), place.inside), 0.0), V)
+    _write(call.out, place, dx, V)

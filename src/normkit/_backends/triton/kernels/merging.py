@@ -20,6 +20,7 @@ from normkit._backends.triton.kernels.statistics import (
     publish,
     store_moments,
     store_parameter_gradients,
+    store_slope_gradient,
     stored_moments,
 )
 
@@ -38,6 +39,12 @@ def _partials(call, plane, block, split, column):
 def statistic_sums(call, statistic):
     """Each statistic's two gradient sums lie after the four planes."""
     return _partials(call, 4, 0, 0, 0) + 2 * statistic
+
+
+@triton.jit
+def slope_sums(call, block, split, column):
+    """A learned slope's partial sums come last, and only the launch that finishes adds them up."""
+    return _partials(call, 4, block, split, column) + 2 * call.blocks.to(tl.int64) * call.groups
 
 
 @triton.jit
@@ -135,6 +142,8 @@ def finish_unit(call, block, first_column, end_column, V: tl.constexpr):
                     store_parameter_gradients(call, group, valid, total[0], total[1])
         else:
             mean, variance = total[1].to(tl.float64) + total[2].to(tl.float64), total[3].to(tl.float64)
+            if not V.centred:
+                mean, variance = mean * 0, variance + mean * mean
             store_moments(call, statistic, valid, mean, variance)
             if V.extended:
                 count = total[0].to(tl.float64)
@@ -190,28 +199,37 @@ def _update_from_blocks(call, V: tl.constexpr):
 
 
 @triton.jit
-def sum_parameter_gradients(call, lines, copies, line_stride, plane, V: tl.constexpr):
-    """Adds up the first two planes of the partials. Each of their `lines` holds `copies` of the channels."""
+def _sum_lines(call, start, number, lines, copies, line_stride, channel, V: tl.constexpr):
+    """Adds up the `lines` of set `number`, each of which holds `copies` of the channels."""
     channels = call.groups * call.members
-    channel = index(tl.program_id(0), V) * SUM_COLUMNS + tl.arange(0, SUM_COLUMNS)
-    dbeta = real(tl.zeros((SUM_ROWS, SUM_COLUMNS), tl.int32), V)
-    dgamma = dbeta
+    total = real(tl.zeros((SUM_ROWS, SUM_COLUMNS), tl.int32), V)
     for top in range(0, lines * copies, SUM_ROWS):
         part = top + tl.arange(0, SUM_ROWS)[:, None]
-        addresses = (
-            call.partials + (part // copies).to(tl.int64) * line_stride + part % copies * channels + channel[None, :]
-        )
+        line = (number * lines + part // copies).to(tl.int64)
         present = (part < lines * copies) & (channel < channels)[None, :]
-        dbeta += tl.load(addresses, present, 0.0)
-        dgamma += tl.load(addresses + plane, present, 0.0)
-    store_parameter_gradients(call, channel, channel < channels, tl.sum(dbeta, 0), tl.sum(dgamma, 0))
+        total += tl.load(start + line * line_stride + part % copies * channels + channel[None, :], present, 0.0)
+    return tl.sum(total, 0)
+
+
+@triton.jit
+def sum_parameter_gradients(call, lines, copies, line_stride, plane, slopes, slope_lines, V: tl.constexpr):
+    """Beta's and gamma's from the first two planes of the partials, and a learned slope's from `slopes`."""
+    program, channels = index(tl.program_id(0), V), call.groups * call.members
+    number = program // tl.cdiv(channels, SUM_COLUMNS)
+    channel = program % tl.cdiv(channels, SUM_COLUMNS) * SUM_COLUMNS + tl.arange(0, SUM_COLUMNS)
+    dbeta = _sum_lines(call, call.partials, number, lines, copies, line_stride, channel, V)
+    dgamma = _sum_lines(call, call.partials + plane, number, lines, copies, line_stride, channel, V)
+    store_parameter_gradients(call, number * channels + channel, channel < channels, dbeta, dgamma)
+    if V.activation == "prelu":
+        dslope = _sum_lines(call, slopes, number, slope_lines, copies, call.channels, channel, V)
+        store_slope_gradient(call, number * channels + channel, channel < channels, dslope)
 
 
 @triton.jit
 def finish(call, V: tl.constexpr):
     """The running statistics, or the parameters' gradients, where they need more than one unit's results."""
     if V.backward:
-        line_stride = call.splits.to(tl.int64) * call.channels
-        sum_parameter_gradients(call, call.blocks, call.fold, line_stride, line_stride * call.blocks, V)
+        lines, stride, slopes = call.set_blocks, call.splits.to(tl.int64) * call.channels, slope_sums(call, 0, 0, 0)
+        sum_parameter_gradients(call, lines, call.fold, stride, stride * call.blocks, slopes, lines * call.splits, V)
     else:
         _update_from_blocks(call, V)

@@ -34,7 +34,6 @@ class Variant(NamedTuple):
 class Output(NamedTuple):
     out: Any
     bits: Any
-    negative_slope: Any
 
 
 # Planes of the float64 table, each with an entry for every output. The first two are the statistics.
@@ -223,7 +222,7 @@ def write_outputs(x, pivot, weight, table, out, residual, bits, rows: tl.int64, 
     )
     if V.adds_residual:
         z += read(residual, place, V)
-    finish_output(Output(out, bits, number(slope)), place, z, V)
+    finish_output(Output(out, bits), place, z, number(slope).to(tl.float32), V)
 
 
 @_kernel
@@ -237,7 +236,8 @@ def find_gradient_sums(
         place, z = _place(row, end, first, STEP, V), tl.zeros((STEP, STEP), tl.float32)
         if V.activation != "" and not V.uses_bits:
             z = _normalized(x, pivot, weight, table, row, end, first, STEP, V)
-        gradient = gradient_of_z(Output(dz, bits, number(slope)), place, z, read(dy, place, V), V).to(tl.bfloat16)
+        leak = number(slope).to(tl.float32)
+        gradient = gradient_of_z(Output(dz, bits), place, z, read(dy, place, V), leak, V).to(tl.bfloat16)
         if V.writes_dz:
             tl.store(dz + place.offsets, gradient, only_if(tl.min(column) == 0, place.inside))
         products = _dot(tl.trans(gradient), _centred(x, pivot, row, end, column, V), products, V)
@@ -311,7 +311,8 @@ def write_input_gradient(
         gradient = tl.load(dy + place.offsets, place.inside, 0.0)
         if V.uses_bits:
             gradient = gradient.to(tl.float32)
-            gradient = gradient_of_z(Output(dx, bits, number(slope)), place, gradient, gradient, V).to(tl.bfloat16)
+            leak = number(slope).to(tl.float32)
+            gradient = gradient_of_z(Output(dx, bits), place, gradient, gradient, leak, V).to(tl.bfloat16)
         total = _dot(
             gradient, _part(folded, first + tl.arange(0, STEP)[:, None], column, V.outputs, V.inputs), total, V
         )

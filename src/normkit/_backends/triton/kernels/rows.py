@@ -10,16 +10,19 @@ import triton.language as tl
 from normkit._backends.triton.kernels.call import FINISH, HAS_BITS, has, index, multiple, only_if, real
 from normkit._backends.triton.kernels.elements import (
     Place,
-    before_activation,
-    finish_output,
-    read,
     read_gradient,
+    read_input,
     with_affine,
     write_gradient,
     write_output,
 )
 from normkit._backends.triton.kernels.merging import sum_parameter_gradients
-from normkit._backends.triton.kernels.statistics import gradient_line, parameters, store_parameter_gradients
+from normkit._backends.triton.kernels.statistics import (
+    gradient_line,
+    parameters,
+    store_parameter_gradients,
+    store_slope_gradient,
+)
 
 ROW_PLANES = 3
 
@@ -57,21 +60,28 @@ def _standardizer(call, row, V: tl.constexpr):
 
 
 @triton.jit
-def _parameters(call, start, V: tl.constexpr):
+def _parameters(call, row, start, V: tl.constexpr):
     """Loaded for each row of the tile, or the compiler would pass them between threads through shared memory."""
     column, valid = _columns(call, start, V)
+    if V.has_sets:
+        column, valid = row // call.set_blocks * multiple(call.channels, V) + column, valid & (row < call.blocks)
     return parameters(call, tl.broadcast_to(column, (V.positions, V.channels)), valid, V)
 
 
 @triton.jit
-def _affine(call, start, rest, scale, V: tl.constexpr):
-    """Gamma, and z's coefficients in x - centre."""
-    gamma, beta = _parameters(call, start, V)
+def _coefficients(rest, scale, gamma, beta, V: tl.constexpr):
+    """z's, in x - centre."""
     if V.centred:
-        z_scale, z_shift = with_affine(scale, -rest * scale, gamma, beta)
+        return with_affine(scale, -rest * scale, gamma, beta)
     else:
-        z_scale, z_shift = scale * gamma, beta
-    return gamma, z_scale, z_shift
+        return scale * gamma, beta
+
+
+@triton.jit
+def _write_output(call, row, start, x, centre, rest, scale, V: tl.constexpr):
+    gamma, beta, leak = _parameters(call, row, start, V)
+    z_scale, z_shift = _coefficients(rest, scale, gamma, beta, V)
+    write_output(call, _place(call, row, start, V), x, centre, z_scale, z_shift, leak, V)
 
 
 @triton.jit
@@ -82,9 +92,8 @@ def _moments_of_whole_rows(call, row, pivot, V: tl.constexpr):
     squares = total
     for chunk in tl.static_range(V.chunks):
         place = _place(call, row, chunk * V.channels, V)
-        distances += (
-            tl.where(place.inside, read(call.x, place, V) - pivot, 0) if V.centred else read(call.x, place, V),
-        )
+        x = read_input(call, place, V)
+        distances += (tl.where(place.inside, x - pivot, 0) if V.centred else x,)
         total += distances[chunk]
     if V.centred:
         offset = tl.sum(total, 1, keep_dims=True) / real(call.channels, V)
@@ -104,7 +113,7 @@ def _moments_of_long_rows(call, row, pivot, V: tl.constexpr):
     squares = means
     for start in range(0, call.channels, V.channels):
         _column, keep = _columns(call, start, V)
-        distance = tl.where(keep, read(call.x, _place(call, row, start, V), V) - pivot, means)
+        distance = tl.where(keep, read_input(call, _place(call, row, start, V), V) - pivot, means)
         counts += real(keep, V)
         step = distance - means
         if V.centred:
@@ -118,7 +127,8 @@ def _moments_of_long_rows(call, row, pivot, V: tl.constexpr):
 @triton.jit
 def forward(call, V: tl.constexpr):
     row = (index(tl.program_id(0), V) * V.positions + tl.arange(0, V.positions))[:, None]
-    pivot = real(tl.load(call.x + row * call.channels, (row < call.blocks) & V.centred, 0.0), V)
+    exists = (row < call.blocks) & V.centred
+    pivot = read_input(call, Place(row * call.channels, exists, exists, row, exists), V)
     if V.chunks > 0:
         offset, variance = _moments_of_whole_rows(call, row, pivot, V)
     else:
@@ -129,15 +139,12 @@ def forward(call, V: tl.constexpr):
         # Before any store, so that the compiler keeps x in registers.
         values = ()
         for chunk in tl.static_range(V.chunks):
-            values += (read(call.x, _place(call, row, chunk * V.channels, V), V),)
+            values += (read_input(call, _place(call, row, chunk * V.channels, V), V),)
         for chunk in tl.static_range(V.chunks):
-            _gamma, z_scale, z_shift = _affine(call, chunk * V.channels, rest, scale, V)
-            place = _place(call, row, chunk * V.channels, V)
-            finish_output(call, place, before_activation(call, place, values[chunk] - centre, z_scale, z_shift, V), V)
+            _write_output(call, row, chunk * V.channels, values[chunk], centre, rest, scale, V)
     else:
         for start in range(0, call.channels, V.channels):
-            _gamma, z_scale, z_shift = _affine(call, start, rest, scale, V)
-            write_output(call, _place(call, row, start, V), centre, z_scale, z_shift, V)
+            _write_output(call, row, start, read_input(call, _place(call, row, start, V), V), centre, rest, scale, V)
     tl.store(_plane(call, 2, row), scale, row < call.blocks)
     if V.centred:
         tl.store(_plane(call, 0, row), centre, row < call.blocks)
@@ -152,8 +159,9 @@ def sum_long_rows(call, V: tl.constexpr):
     plain = real(tl.full((V.positions, V.channels), 0, tl.int32), V)
     products = plain
     for start in range(0, call.channels, V.channels):
-        gamma, z_scale, z_shift = _affine(call, start, rest, scale, V)
-        dz, centred = read_gradient(call, _place(call, row, start, V), centre, z_scale, z_shift, V)
+        gamma, beta, leak = _parameters(call, row, start, V)
+        z_scale, z_shift = _coefficients(rest, scale, gamma, beta, V)
+        dz, centred, _leaked = read_gradient(call, _place(call, row, start, V), centre, z_scale, z_shift, leak, V)
         plain += dz * gamma
         products += dz * gamma * centred
     tl.store(call.partials + 2 * row, tl.sum(plain, 1, keep_dims=True), row < call.blocks)
@@ -162,34 +170,42 @@ def sum_long_rows(call, V: tl.constexpr):
 
 @triton.jit
 def backward(call, V: tl.constexpr):
-    """Each program takes a share of whole rows, or one strip of all long rows."""
+    """Each program takes a share of one set's rows: whole, or one strip of them where they are long."""
     CHUNKS: tl.constexpr = max(V.chunks, 1)
-    program = index(tl.program_id(0), V)
-    split, first = program % call.splits, program // call.splits * V.channels
+    LEARNED: tl.constexpr = V.activation == "prelu"
+    program, strips = index(tl.program_id(0), V), 1 if V.chunks > 0 else tl.cdiv(call.channels, V.channels)
+    line, first = program // strips, program % strips * V.channels
+    # Rows with parameters of their own need no sums, so they are shared out as one set.
+    number, rows = line // call.splits, call.blocks if V.set_a_row else call.set_blocks
+    start = number * rows + line % call.splits * call.share
+    end = tl.minimum(start + call.share, (number + 1) * rows)
     zeros = real(tl.full((V.positions, V.channels), 0, tl.int32), V)
-    gammas, betas, dbetas, dgammas = (), (), (), ()
+    shared, dbetas, dgammas, dslopes = (), (), (), ()
     for chunk in tl.static_range(CHUNKS):
-        gamma, beta = _parameters(call, first + chunk * V.channels, V)
-        gammas, betas, dbetas, dgammas = gammas + (gamma,), betas + (beta,), dbetas + (zeros,), dgammas + (zeros,)
-    end = tl.minimum((split + 1) * call.share, call.blocks)
-    for top in tl.range(split * call.share, end, V.positions, num_stages=V.stages):
+        shared += (_parameters(call, number * rows, first + chunk * V.channels, V),)
+        dbetas, dgammas, dslopes = dbetas + (zeros,), dgammas + (zeros,), dslopes + (zeros,)
+    for top in tl.range(start, end, V.positions, num_stages=V.stages):
         row = (top + tl.arange(0, V.positions))[:, None]
+        if V.has_sets:
+            row = tl.where(row < end, row, call.blocks)
         centre, rest, scale = _standardizer(call, row, V)
-        shift, plain, products = -rest * scale, zeros, zeros
-        dzs, centreds, new_dbetas, new_dgammas = (), (), (), ()
+        plain, products = zeros, zeros
+        gammas, dzs, centreds, new_dbetas, new_dgammas, new_dslopes = (), (), (), (), (), ()
         for chunk in tl.static_range(CHUNKS):
-            z_scale, z_shift = with_affine(scale, shift, gammas[chunk], betas[chunk])
-            if not V.centred:
-                z_shift = betas[chunk]
-            dz, centred = read_gradient(
-                call, _place(call, row, first + chunk * V.channels, V), centre, z_scale, z_shift, V
-            )
-            dzs, centreds = dzs + (dz,), centreds + (centred,)
-            plain += dz * gammas[chunk]
-            products += dz * gammas[chunk] * centred
-            new_dbetas += (dbetas[chunk] + dz if V.centred else zeros,)
-            new_dgammas += (dgammas[chunk] + dz * (centred * scale + shift if V.centred else centred * scale),)
-        dbetas, dgammas = new_dbetas, new_dgammas
+            place = _place(call, row, first + chunk * V.channels, V)
+            gamma, beta, leak = _parameters(call, row, first + chunk * V.channels, V) if V.set_a_row else shared[chunk]
+            z_scale, z_shift = _coefficients(rest, scale, gamma, beta, V)
+            dz, centred, leaked = read_gradient(call, place, centre, z_scale, z_shift, leak, V)
+            gammas, dzs, centreds = gammas + (gamma,), dzs + (dz,), centreds + (centred,)
+            plain += dz * gamma
+            products += dz * gamma * centred
+            x_hat = centred * scale - rest * scale if V.centred else centred * scale
+            if V.set_a_row:
+                store_parameter_gradients(call, place.offsets, place.inside, dz, dz * x_hat)
+            new_dbetas += (dbetas[chunk] + dz if V.sums_beta and not V.set_a_row else zeros,)
+            new_dgammas += (zeros if V.set_a_row else dgammas[chunk] + dz * x_hat,)
+            new_dslopes += (dslopes[chunk] + leaked if LEARNED else zeros,)
+        dbetas, dgammas, dslopes = new_dbetas, new_dgammas, new_dslopes
         if V.chunks > 0:
             row_plain, row_products = tl.sum(plain, 1, keep_dims=True), tl.sum(products, 1, keep_dims=True)
         else:
@@ -200,16 +216,29 @@ def backward(call, V: tl.constexpr):
         for chunk in tl.static_range(CHUNKS):
             place = _place(call, row, first + chunk * V.channels, V)
             write_gradient(call, place, dzs[chunk], centreds[chunk], scale * gammas[chunk], slope, intercept, V)
-    for chunk in tl.static_range(CHUNKS):
+    for chunk in tl.static_range(0 if V.set_a_row else CHUNKS):
         column, valid = _columns(call, first + chunk * V.channels, V)
+        at = line * call.channels + column
         dbeta, dgamma = tl.sum(dbetas[chunk], 0, keep_dims=True), tl.sum(dgammas[chunk], 0, keep_dims=True)
         if call.splits == 1:
-            store_parameter_gradients(call, column, valid, dbeta, dgamma)
+            store_parameter_gradients(call, at, valid, dbeta, dgamma)
+            if LEARNED:
+                store_slope_gradient(call, at, valid, tl.sum(dslopes[chunk], 0, keep_dims=True))
         elif has(call, FINISH):
-            tl.store(call.partials + split * call.channels + column, dbeta, valid)
-            tl.store(call.partials + (call.splits + split) * call.channels + column, dgamma, valid)
+            tl.store(call.partials + at, dbeta, valid)
+            tl.store(call.partials + _partial_plane(call) + at, dgamma, valid)
+            if LEARNED:
+                tl.store(
+                    call.partials + 2 * _partial_plane(call) + at, tl.sum(dslopes[chunk], 0, keep_dims=True), valid
+                )
+
+
+@triton.jit
+def _partial_plane(call):
+    return call.blocks // call.set_blocks * call.splits * call.channels
 
 
 @triton.jit
 def finish(call, V: tl.constexpr):
-    sum_parameter_gradients(call, call.splits, 1, call.channels, call.splits * call.channels, V)
+    plane = _partial_plane(call)
+    sum_parameter_gradients(call, call.splits, 1, call.channels, plane, call.partials + 2 * plane, call.splits, V)

@@ -15,6 +15,7 @@ from normkit._backends.triton.kernels.call import (
     SINGLE_USES_RUNNING,
     WANTS_DBETA,
     WANTS_DGAMMA,
+    WANTS_DSLOPE,
     has,
     real,
 )
@@ -60,13 +61,17 @@ def count_of(call, statistic, valid, V: tl.constexpr):
 
 @triton.jit
 def parameters(call, channel, valid, V: tl.constexpr):
+    """Gamma, beta and the negative slope. Where there are sets, `channel` counts through them all."""
     beta = real(tl.zeros_like(channel), V)
     gamma = beta + 1
     if V.has_gamma:
         gamma = real(tl.load(call.gamma + channel, valid, 0.0), V)
     if V.has_beta:
         beta = real(tl.load(call.beta + channel, valid, 0.0), V)
-    return gamma, beta
+    leak = call.negative_slope
+    if V.activation == "prelu":
+        leak = real(tl.load(call.slope + channel, valid, 0.0), V)
+    return gamma, beta, leak
 
 
 @triton.jit
@@ -208,3 +213,9 @@ def store_parameter_gradients(call, channel, valid, dbeta, dgamma):
         tl.store(call.dbeta + channel, _as_stored(call.dbeta, dbeta), valid)
     if has(call, WANTS_DGAMMA):
         tl.store(call.dgamma + channel, _as_stored(call.dgamma, dgamma), valid)
+
+
+@triton.jit
+def store_slope_gradient(call, channel, valid, dslope):
+    if has(call, WANTS_DSLOPE):
+        tl.store(call.dslope + channel, _as_stored(call.dslope, dslope), valid)
