@@ -13,13 +13,14 @@ from torchvision.ops import FrozenBatchNorm2d
 import normkit.torch as nk
 
 SIZE = 4
+OF_ROWS = ("layer", "rms", "bare", "homemade")
 WIDTHS = {"narrow": 8, "wide": 24}
 VARIABLES = {"narrow": ["x", "a", "b"], "wide": ["w", "v"]}
 HEADER = """\
 import contextlib
 import torch
 from torch.nn import functional as F
-from programs import Parts, frames
+from programs import Parts, frames, modulate
 
 """
 
@@ -33,6 +34,31 @@ class Scheduled(nn.BatchNorm2d):
     """Its momentum is code, and depends on another layer's state."""
 
     momentum = property(lambda self: 0.5 / (1 + int(self.watched[0].num_batches_tracked)), lambda self, value: None)
+
+
+class Homemade(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(SIZE))
+
+    def forward(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-3) * (1 + self.weight)
+
+
+class OverChannels(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.rand(8)), nn.Parameter(torch.rand(8))
+
+    def forward(self, x):
+        x = x - x.mean(1, keepdim=True)
+        return (
+            self.weight[:, None, None] * (x / (x.pow(2).mean(1, keepdim=True) + 1e-3).sqrt()) + self.bias[:, None, None]
+        )
+
+
+def modulate(x, shift, scale):
+    return x * (1 + scale[:, :, None, None]) + shift.unsqueeze(-1).unsqueeze(-1)
 
 
 class Watcher:
@@ -82,6 +108,8 @@ class Parts(nn.Module):
         self.group, self.instance = nn.GroupNorm(2, 8), nn.InstanceNorm2d(8, affine=True, track_running_stats=True)
         self.layer, self.rms, self.wrong = nn.LayerNorm(SIZE), nn.RMSNorm(SIZE), nn.LayerNorm(SIZE + 1)
         self.relu, self.relu_, self.silu = nn.ReLU(), nn.ReLU(inplace=True), nn.SiLU()
+        self.bare, self.homemade = nn.LayerNorm(SIZE, elementwise_affine=False), Homemade()
+        self.over_channels, self.prelu, self.per_channel = OverChannels(), nn.PReLU(), nn.PReLU(8)
         self.drop, self.no_drop, self.same = nn.Dropout(0.3), nn.Dropout(0.0), nn.Identity()
         self.unit = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))
         self.layers = nn.ModuleList([self.bn, self.relu, self.conv, self.other])
@@ -110,12 +138,27 @@ class Writer:
     def norm(self, width):
         if width == "wide":
             return self.pick("wide_bn", "wide_other")
-        rare = ("tied", "fixed", "frozen", "with_relu", "scheduled", "group", "instance", "layer", "rms", "unit")
+        rare = (
+            "tied",
+            "fixed",
+            "frozen",
+            "with_relu",
+            "scheduled",
+            "group",
+            "instance",
+            "unit",
+            "over_channels",
+            *OF_ROWS,
+        )
         return self.pick("bn", "other", self.pick(*rare), self.pick(*rare))
 
     def activated(self, inner):
         name = self.pick(*self.activations)
         spellings = ["self.relu({})", "self.relu_({})", "torch.relu({})", "({}).relu()", "self.silu({})"]
+        if name == "prelu":
+            return f"self.prelu({inner})"
+        if name == "gelu_tanh":
+            return f"F.gelu({inner}, approximate='tanh')"
         return self.pick(*spellings, f"F.{name}({{}})", f"F.{name}({{}})").format(inner)
 
     def expression(self, width, depth=2):
@@ -145,9 +188,33 @@ class Writer:
             lambda: inner() + self.pick(*ODD_STRIDES),
             lambda: f"F.leaky_relu({inner()}, *self.watcher)" if "leaky_relu" in self.activations else inner(),
         ]
+        if width == "narrow":
+            forms += [lambda: self.modulated(normalized()), lambda: self.activated(self.modulated(normalized()))]
+            forms += [lambda: f"self.{self.pick(*OF_ROWS)}({inner()} + {inner()})"]
+            forms += [lambda: f"self.per_channel({normalized()})"] * ("prelu" in self.activations)
         if width == "narrow" and self.helpers:
             forms.append(lambda: f"self.{self.pick(*self.helpers)}({inner()})")
         return self.pick(*forms)()
+
+    def modulated(self, inner):
+        scale, shift = (
+            self.pick("s[:, :, None, None]", "t", "t", "b", "self.bn.running_var.view(8, 1, 1)") for _ in "st"
+        )
+        spellings = [f"{{}} * (1 + {scale}) + {shift}", f"{shift} + ({scale} + 1) * {{}}", "{} * t"]
+        return "(" + self.pick(*spellings, f"{{}} + {shift}", "modulate({}, s, s)").format(inner) + ")"
+
+    def block_of_a_transformer(self):
+        first, second, third = self.rng.sample(VARIABLES["narrow"], 3)
+        norm, branch = f"self.{self.pick(*OF_ROWS)}", self.pick("self.conv({})", "{}", "self.same({})")
+        steps = [f"{first} = {first} + {second}", self.pick(f"{third} = {first}", "pass")]
+        steps.append(f"{second} = {branch.format(f'{norm}({first})')}")
+        steps += self.pick(
+            [],
+            [],
+            [self.statement(0, False)],
+            [f"{first}.register_hook(lambda g: g * 2) if {first}.requires_grad else 0"],
+        )
+        return "\n".join([*steps, f"{first} = {self.pick(first, third)} + {second}", f"{third} = {second}"])
 
     def condition(self):
         reading = ("self.even", "self.watcher", "self.watcher[0]", "self.watcher > 0", "self.watcher.even")
@@ -181,7 +248,8 @@ class Writer:
             lambda: f"{name} = {other} + {self.variable(width)}",
             lambda: f"{name} = {other}",
             lambda: self.pick(f"{name}, {other} = {other}, {name}", f"kept.append({name})", f"self.seen = {name}"),
-            lambda: self.edit(name),
+            lambda: self.edit(self.pick(name, name, name, "s", "t")),
+            self.block_of_a_transformer,
             lambda: f"{name} = [{self.activated(other)} for _ in range(1)][0]" if self.rng.random() < 0.2 else "pass",
             lambda: (
                 f"if {self.condition()}:\n    {self.pick('return a', 'return x', *['break', 'continue'] * 4 * in_loop)}"
@@ -213,6 +281,7 @@ class Writer:
 
     def method(self, name, depth, most, result):
         start = "kept = []\na, b = self.point(x), self.conv(x)\nw = self.widen(a)\nv = w * 2\n"
+        start += "s, t = a.mean((2, 3)), b[:, :1, :1].clone()\n"
         body = f"{start}{self.block(depth, most=most)}\nreturn {result}"
         return textwrap.indent(f"def {name}(self, x):\n" + textwrap.indent(body, "    "), "    ")
 

@@ -25,7 +25,9 @@ def fusions(monkeypatch):
     seen, forward = [], Plan.forward
 
     def spy(plan, call, *arguments, **keywords):
-        seen.append(" + ".join(filter(None, ["add" * plan.job.has_residual, plan.job.activation])))
+        job = plan.job
+        steps = ["sum" * job.has_shortcut, "modulation" * job.has_sets, "add" * job.has_residual, job.activation]
+        seen.append(" + ".join(filter(None, steps)))
         return forward(plan, call, *arguments, **keywords)
 
     monkeypatch.setattr(Plan, "forward", spy)
@@ -55,7 +57,7 @@ def conditional_expression(self, x):
     return x + y if self.relu.inplace else y
 
 
-@fuses("")
+@fuses("gelu_tanh")
 def tanh_approximation(self, x):
     return F.gelu(self.bn(x), approximate="tanh")
 
@@ -97,7 +99,7 @@ def shortcut_changed_before_the_activation(self, x):
     return F.relu(y), shortcut
 
 
-@fuses("")
+@fuses("", "modulation + relu")
 def broadcast_sum(self, x):
     shift = x.mean((2, 3), keepdim=True)
     return self.relu(self.bn(x) + shift)
@@ -168,6 +170,22 @@ def other_statements(self, x):
     while y.dim() < 5:
         y = F.relu(self.other(y))[None]
     return y
+
+
+@fuses("", "")
+def break_before_a_reassignment(self, x):
+    for place, norm in enumerate((self.bn, self.other, self.bn)):
+        h = torch.relu(x)
+        if place == 2:
+            break
+        x = norm(h)
+    return x
+
+
+@fuses("", "add")
+def tied_statistics(self, x):
+    self.other.running_mean = self.bn.running_mean
+    return self.bn(x) + self.other(self.conv(x))
 
 
 @pytest.mark.parametrize(("forward", "expected"), FORWARDS)

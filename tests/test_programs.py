@@ -14,13 +14,14 @@ def check(seeds, activations, folder, monkeypatch):
     monkeypatch.setattr(tuning, "FUSED_INFERENCE_FROM", 0)
 
     def spy(plan, *arguments, **keywords):
-        taken.update({"add": plan.job.has_residual, "activation": plan.job.activation is not None})
+        job = plan.job
+        taken.update(add=job.has_residual, activation=bool(job.activation), sum=job.has_shortcut, sets=job.has_sets)
         return forward(plan, *arguments, **keywords)
 
     monkeypatch.setattr(Plan, "forward", spy)
     assert {seed: found for seed in seeds if (found := mismatches(seed, folder, activations))} == {}
     # Programs in which nothing is fused would prove nothing.
-    assert {name for name, count in taken.items() if count >= 3} == {"add", "activation", *joint.STEPS}
+    assert {name for name, count in taken.items() if count >= 3} == {"add", "activation", "sum", "sets", *joint.STEPS}
 
 
 def test_programs(tmp_path, monkeypatch):

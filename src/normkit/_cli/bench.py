@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
@@ -54,7 +55,7 @@ def _agreement(model: nn.Module, images: Tensor) -> dict[str, Any]:
     return {"outputs": outputs_error, "gradients": gradients_error, "ok": ok}
 
 
-def saved_bytes(step: Any) -> int:
+def saved_bytes(step: Callable[[], object], without: Iterable[Tensor] = ()) -> int:
     """What the forward pass keeps for the backward pass, each storage counted once."""
     storages = {}
 
@@ -64,7 +65,8 @@ def saved_bytes(step: Any) -> int:
 
     with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         step()
-    return sum(storages.values())
+    left_out = {tensor.untyped_storage().data_ptr() for tensor in without}
+    return sum(size for address, size in storages.items() if address not in left_out)
 
 
 def _peak_bytes(step: Any, device: torch.device) -> int:

@@ -9,6 +9,7 @@ except ModuleNotFoundError as error:
 from normkit.torch import functional
 from normkit.torch._convert.api import convert, revert
 from normkit.torch._convert.explain import explain
+from normkit.torch._convert.foreign import register_norm
 from normkit.torch._convert.freezing import freeze, unfreeze
 from normkit.torch._layers import (
     BatchNorm1d,
@@ -46,6 +47,7 @@ __all__ = [
     "functional",
     "masked",
     "recalibrate",
+    "register_norm",
     "revert",
     "unfreeze",
 ]

@@ -308,11 +308,12 @@ def stored_weight(layer: nn.Module) -> Tensor | None:
     return getattr(layer, "_parameters", {}).get("weight")
 
 
-def own_tensors(module: nn.Module) -> list[Tensor | None]:
+def named_tensors(module: nn.Module) -> dict[str, Any]:
+    """Its own parameters and buffers, with None for those that it was built without."""
     try:
-        return [*module._parameters.values(), *module._buffers.values()]
+        return {**module._parameters, **module._buffers}
     except AttributeError:
-        return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        return dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
 
 
 def is_one_sample(layer: Any, x: Tensor) -> bool:

@@ -57,7 +57,8 @@ def convert(model: Model, *, sync: bool = False, fuse: bool = True, **batchnorm_
     _check_options(model, sync, batchnorm_options)
     taken = set()
     for module in model.modules():
-        if layers.is_norm(module) and not isinstance(module, Layer) and explain.why_not_taken(module) is None:
+        is_layer = (layers.is_norm(module) and not isinstance(module, Layer)) or explain.is_foreign(module)
+        if is_layer and explain.why_not_taken(module) is None:
             install.install(module, fuses=fuse, is_layer=True)
             taken.add(module)
         layers.set_options(module, sync, batchnorm_options)

@@ -5,17 +5,20 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from normkit.torch._compat import private
-from normkit.torch._convert import install, layers
+from normkit.torch._convert import foreign, install, layers
 from normkit.torch._convert.frozen_classes import is_frozen_class
 from normkit.torch._convert.survey import Survey
 from normkit.torch._fusions import covariance, pooling
+from normkit.torch._layers import Layer
 from normkit.torch._modules.calls import family_of
 from normkit.torch._run.checks import check_module
 
 # As in LlamaRMSNorm, InPlaceABN, SyncBN2d and AdaIN, but not NormedLinear or Normalize.
 _NAME_OF_A_NORM = re.compile(r"Norm(?!ed|al)|(?<![A-Z])A?[BGIL]N(?![A-Z][A-Z])")
+_UNKNOWN = "its forward is not a layer, RMS or group norm of one input; if it is, tell normkit with register_norm"
 _CHANNELS_LAST = (
     "Joint steps need channels last, and this model's convolutions are channels first. To gain from them, call\n"
     "model.to(memory_format=torch.channels_last), and give it inputs in that format."
@@ -46,22 +49,28 @@ class Explanation(list[Row]):
 
 
 def is_known_norm(module: nn.Module) -> bool:
-    return layers.is_norm(module) or is_frozen_class(type(module))
+    return layers.is_norm(module) or is_frozen_class(type(module)) or foreign.is_recognised(module)
 
 
 def looks_like_a_norm(module: nn.Module) -> bool:
-    """By its name, unless it only holds norms, which have rows of their own."""
+    """By its name too, unless it only holds norms, which have rows of their own."""
     if is_known_norm(module):
         return True
     named = _NAME_OF_A_NORM.search(getattr(module, "original_name", type(module).__name__)) is not None
     return named and not any(map(looks_like_a_norm, list(module.modules())[1:]))
 
 
+def is_foreign(module: nn.Module) -> bool:
+    """Whether it is known by what it computes, not as one of PyTorch's."""
+    by_class = isinstance(module, Layer) or layers.family_for(type(module)) is not None
+    return not by_class and not parametrize.is_parametrized(module) and foreign.is_recognised(module)
+
+
 def why_not_taken(module: nn.Module) -> str | None:
     """Why `convert` leaves a module that looks like a norm."""
-    if not is_known_norm(module):
-        return install.obstacle(module) or "it is not one of PyTorch's norms; use one, or normkit's layer, in its place"
-    return install.obstacle(module) or (layers.obstacle(module) if layers.is_norm(module) else None)
+    if (reason := install.obstacle(module)) or is_foreign(module) or is_frozen_class(type(module)):
+        return reason
+    return layers.obstacle(module) if layers.is_norm(module) else _UNKNOWN
 
 
 def is_taken(module: nn.Module) -> bool:

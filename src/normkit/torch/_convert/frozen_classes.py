@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from normkit._core.activations import is_gated
-from normkit.torch import functional
+from normkit._core.call import Call
+from normkit._core.settings import Norm
 from normkit.torch._modules import stock, strides
+from normkit.torch._run import dispatch
 from normkit.torch._run.backends import backend_for
 from normkit.torch._run.checkpointing import kernel_threads
 
@@ -78,13 +80,14 @@ def promoted(module: Any, x: object) -> Tensor | None:
     return x.to(torch.promote_types(x.dtype, state[0].dtype))
 
 
-def normalize(module: Any, eps: float, x: Tensor, **fused: Any) -> Tensor:
-    weight, bias, activation = module.weight.to(x.dtype), module.bias.to(x.dtype), fused.get("activation")
+def normalize(eps: float, module: Any, x: Tensor, following: stock.Following) -> Tensor:
+    weight, bias, residual = module.weight.to(x.dtype), module.bias.to(x.dtype), following.residual
+    activation, negative_slope, _ = following.activation
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         # The program may overwrite what the formula does not save, which is all but x for gamma's gradient.
         weight, smooth = weight.clone(), activation is not None and not is_gated(activation)
         if smooth or weight.requires_grad or bias.requires_grad:
             x, bias = x if weight.requires_grad else x.clone(), bias.clone()
-        if smooth and fused.get("residual") is not None:
-            fused["residual"] = fused["residual"].clone()
-    return functional.batch_norm(x, module.running_mean, module.running_var, weight, bias, eps=eps, **fused)
+        residual = residual.clone() if smooth and residual is not None else residual
+    norm = Norm("batch", eps, activation, negative_slope, from_running=True)
+    return dispatch.normalize(Call(norm, x, weight, bias, residual, None, module.running_mean, module.running_var))

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from normkit.torch._convert import frozen_classes, known
-from normkit.torch._convert.scope import Scope, Value, Version, run_in_turn
+from normkit.torch._convert import foreign, frozen_classes, known
+from normkit.torch._convert.conversion import Value, Version
+from normkit.torch._convert.scope import Scope, run_in_turn
 from normkit.torch._modules import stock
 
 
@@ -25,10 +26,26 @@ def _frozen_version(fixed_eps: float | None, activates: bool) -> Version:
             promoted = scope.opaque(frozen_classes.promoted, self, x)
             if promoted is None:
                 return scope.opaque(type(self).forward, self, scope.settle(x))
-            deferred = scope.defer_norm(self, functools.partial(frozen_classes.normalize, self, eps), promoted, None)
-        return scope.call(self.act, scope.call(self.drop, deferred)) if activates else deferred
+            deferred = scope.defer_norm(self, functools.partial(frozen_classes.normalize, eps), promoted)
+        y = scope.if_deferring(deferred)
+        return scope.call(self.act, scope.call(self.drop, y)) if activates else y
 
     return version
+
+
+def foreign_version(self: Any, scope: Scope, *arguments: Value, **keywords: Value) -> Value:
+    """Further arguments, such as a gate, count as absent where that is what None means."""
+    x, *others = arguments or (None,)
+    like = scope.like(x)
+    if scope.is_tensor(like) and ((not others and not keywords) or foreign.are_defaults(self, others, keywords)):
+        if type(self) in foreign.REGISTERED:
+            return scope.if_deferring(scope.defer_norm(self, foreign.run_registered, x))
+        route = scope.route_for(self, x)
+        if route is not None:
+            deferred = scope.defer_norm(self, route.run, x, takes_sums=route.takes_sums)
+            deferred.like, deferred.is_open, deferred.takes_more = route.output, route.is_open, route.is_direct
+            return scope.if_deferring(deferred)
+    return scope.opaque(type(self).forward, self, *map(scope.settle, arguments), **keywords)
 
 
 def handwritten_version(kind: Any) -> Version | None:

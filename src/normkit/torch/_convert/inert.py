@@ -11,7 +11,9 @@ from normkit.torch._compat import private
 
 _SCALARS = frozenset((type(None), bool, int, float, str, torch.Size, torch.dtype))
 _CONTAINERS = _SCALARS | {list, tuple, dict, OrderedDict, range, nn.ModuleList, nn.Sequential, nn.ModuleDict}
+_INDEXED = _CONTAINERS | {Tensor, nn.Parameter}
 _METADATA = ("shape", "ndim", "dtype", "device", "requires_grad")
+VIEWS = ("view", "unsqueeze", "squeeze", "expand", "transpose", "permute", "chunk", "split", "unbind", "size")
 _ITERATORS = (enumerate, zip, range, len, reversed)
 _LISTING_METHODS = (nn.Module.children, nn.Module.named_children, nn.ModuleDict.values, nn.ModuleDict.items)
 # None of these swallows an error, or looks at a tensor.
@@ -46,7 +48,7 @@ def is_stored(owner: object, name: str) -> bool:
     kind = type(owner)
     if kind is ModuleType:
         return name in owner.__dict__
-    return name in _METADATA if kind is Tensor else _class_stores(kind, name)
+    return name in _METADATA or name in VIEWS if kind is Tensor or kind is nn.Parameter else _class_stores(kind, name)
 
 
 @functools.cache
@@ -61,19 +63,47 @@ def stores_its_state(kind: type) -> bool:
 
 
 def is_scalar(value: object) -> bool:
-    """For comparing, and for indexing with."""
+    """For comparing."""
     return type(value) in _SCALARS
 
 
 @private.constant_when_compiled
 def _is_plain_module(kind: type) -> bool:
-    return issubclass(kind, nn.Module) and not any(hasattr(kind, name) for name in ("__bool__", "__len__", "__iter__"))
+    return issubclass(kind, nn.Module) and not any(
+        hasattr(kind, name) for name in ("__bool__", "__len__", "__iter__", "__getitem__")
+    )
 
 
 def is_container(value: object) -> bool:
-    """For testing, unpacking, and taking an item of."""
+    """For testing and unpacking."""
     kind = type(value)
-    return kind in _CONTAINERS or (_is_plain_module(kind) and not hasattr(kind, "__getitem__"))
+    return kind in _CONTAINERS or _is_plain_module(kind)
+
+
+def _are_numbers(values: object) -> bool:
+    """Or slices of them, as for a view."""
+    if type(values) is slice:
+        return _are_numbers((values.start, values.stop, values.step))
+    if type(values) in (tuple, list):
+        return all([_are_numbers(value) for value in values])  # type: ignore[attr-defined]  # noqa: C419
+    return values is Ellipsis or (is_scalar(values) and type(values) is not bool)
+
+
+def only_indexes(owner: object, index: object) -> bool:
+    """A tensor's view reads none of its values."""
+    return type(owner) in _INDEXED and _are_numbers(index)
+
+
+def only_looks(function: object, first: object, others: tuple[object, ...], keywords: dict[str, object]) -> bool:
+    """Whether a call only finds an attribute, or makes a view."""
+    if function is getattr or function is hasattr:
+        return len(others) > 0 and type(others[0]) is str and is_stored(first, others[0])
+    if torch.compiler.is_compiling() or not _are_numbers((*others, *keywords.values())):
+        return False
+    if function is torch.chunk or function is torch.unsqueeze:
+        return type(first) is Tensor
+    owner = getattr(function, "__self__", None)
+    return type(owner) in (Tensor, nn.Parameter) and function.__name__ in VIEWS and _are_numbers(first)  # type: ignore[attr-defined]
 
 
 def iterates_plainly(part: object) -> bool:

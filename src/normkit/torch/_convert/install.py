@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from normkit import _moved
 from normkit._backends.cpu import tuning
 from normkit.torch._compat import patches, private
-from normkit.torch._convert import layers
-from normkit.torch._convert.handwritten import handwritten_version
+from normkit.torch._convert import layers, wrappers
+from normkit.torch._convert.conversion import Conversion, Value, Version, installed
+from normkit.torch._convert.handwritten import foreign_version, handwritten_version
 from normkit.torch._convert.joining import JoiningScope
-from normkit.torch._convert.scope import Conversion, Scope, Value, Version, installed, run_in_turn
+from normkit.torch._convert.scope import Scope, run_in_turn
 from normkit.torch._convert.source import rewritten
 from normkit.torch._modules import calls, half, stock
 from normkit.torch._modules.calls import CONVERSION, Family
@@ -41,14 +42,31 @@ def runs_conversion(module: nn.Module) -> bool:
     conversion, forward = conversion_of(module), module.__dict__.get("forward")
     if conversion is None or forward is None:
         return False
-    inner = inspect.unwrap(forward)
-    return getattr(inner, "__func__", inner) is conversion.forward
+    reached = [inspect.unwrap(forward), *(module.__dict__[name] for name in _kept_forwards(module))]
+    return any(getattr(inner, "__func__", inner) is conversion.forward for inner in reached)
+
+
+def _kept_forwards(module: nn.Module) -> list[str]:
+    """Where a wrapper that is given the module finds the forward that it wraps, as accelerate's hooks do."""
+    forward = module.__dict__.get("forward")
+    if not (isinstance(forward, functools.partial) and any(argument is module for argument in forward.args)):
+        return []
+    functions = type(module).forward, getattr(conversion_of(module), "forward", None)
+    bound = [(name, value) for name, value in module.__dict__.items() if isinstance(value, MethodType)]
+    return [name for name, method in bound if method.__self__ is module and method.__func__ in functions]
+
+
+def _wraps_own_forward(module: nn.Module) -> bool:
+    inner = wrappers.innermost(module.__dict__["forward"])
+    return isinstance(inner, MethodType) and inner.__self__ is module and inner.__func__ is type(module).forward
 
 
 def obstacle(module: nn.Module) -> str | None:
     """Why the module cannot be given a forward."""
     kind = type(module)
-    if "forward" in module.__dict__ and conversion_of(module) is None:
+    if "forward" in module.__dict__ and not (
+        conversion_of(module) or _kept_forwards(module) or _wraps_own_forward(module)
+    ):
         return "its forward was replaced on the instance; convert the model before wrapping it"
     pickles_itself = kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__
     if isinstance(module, torch.jit.ScriptModule) or pickles_itself or hasattr(kind, "__getnewargs_ex__"):
@@ -57,7 +75,7 @@ def obstacle(module: nn.Module) -> str | None:
 
 
 def why_not_rewritten(kind: Any) -> str | None:
-    version = handwritten_version(kind) or rewritten(kind.forward)
+    version = handwritten_version(kind) or rewritten(wrappers.innermost(kind.forward))
     return f"its forward was left alone, because {version}" if isinstance(version, str) else None
 
 
@@ -67,8 +85,37 @@ def too_small_to_fuse(x: object) -> bool:
     return type(x) is Tensor and x.is_cpu and x.numel() < tuning.FUSED_INFERENCE_FROM
 
 
-def _rewritten_version(function: object) -> Version | None:
-    version = rewritten(function)
+def _run_version(version: Version, module: nn.Module, fuses: bool, arguments: Value, keywords: Value) -> Value:
+    if _is_compiling():
+        scope = Scope(module, fuses)
+        return scope.settle(version(module, scope, *arguments, **keywords))
+    scope = (JoiningScope if torch.is_grad_enabled() else Scope)(module, fuses)
+    try:
+        return scope.settle(version(module, scope, *arguments, **keywords))
+    except Exception:
+        # PyTorch would have updated their statistics before it came to the error.
+        with torch.no_grad(), contextlib.suppress(Exception):
+            scope.flush()
+        raise
+
+
+def _decorated_version(function: Any, inner: Any) -> Version | None:
+    """The decorators see no deferred value, and what they wrap runs in a scope of its own."""
+    version = _rewritten_version(inner)
+    if version is None:
+        return None
+
+    def heart(self: Any, /, *arguments: Value, **keywords: Value) -> Value:
+        return _run_version(version, self, True, arguments, keywords)
+
+    chain = wrappers.around(function, wrappers.disguised(heart, inner))
+    return lambda self, scope, *arguments, **keywords: chain(self, *map(scope.settle, arguments), **keywords)
+
+
+def _rewritten_version(function: Any) -> Version | None:
+    if (inner := wrappers.innermost(function)) is not function:
+        return _decorated_version(function, inner)
+    version = rewritten(function, known_code=getattr(function, "__code__", None))
     if isinstance(version, str):
         return None
     if version.takes_deferred:
@@ -78,7 +125,9 @@ def _rewritten_version(function: object) -> Version | None:
     )
 
 
-def _version_of_forward(kind: Any, family: Family | None) -> Version | None:
+def _version_of_forward(kind: Any, family: Family | None, is_layer: bool) -> Version | None:
+    if is_layer and family is None:
+        return foreign_version
     if family is not None and not layers.has_own_forward(kind):
         return None
     original = kind.forward
@@ -92,12 +141,23 @@ def _version_of_forward(kind: Any, family: Family | None) -> Version | None:
     return lambda self, scope, *arguments, **keywords: version(layers.view_of(self), scope, *arguments, **keywords)
 
 
+def _follow_class(module: nn.Module, conversion: Conversion) -> bool:
+    """Sharding gives a module a subclass, whose base may wrap the forward once more."""
+    forward: Any = type(module).forward
+    if forward is conversion.original or wrappers.innermost(forward) is not wrappers.innermost(conversion.original):
+        return False
+    install(module, method_names(type(module), conversion.methods), conversion.fuses, conversion.is_layer)
+    return True
+
+
 @functools.lru_cache(maxsize=4096)
 def _forward_in_place_of(original: Any) -> FunctionType:
     def forward(self: Any, /, *arguments: Value, **keywords: Value) -> Value:
         conversion = self.__dict__.get(CONVERSION)
         if conversion is None or not conversion.stands_for(type(self).forward):
-            return type(self).forward(self, *arguments, **keywords)
+            if conversion is None or _is_compiling() or not _follow_class(self, conversion):
+                return type(self).forward(self, *arguments, **keywords)
+            conversion = self.__dict__[CONVERSION]
         version = conversion.version
         if version is None:
             if "x" in keywords:  # RMSNorm's name for it
@@ -108,17 +168,7 @@ def _forward_in_place_of(original: Any) -> FunctionType:
             return original(layers.view_of(self) if conversion.inherits else self, *arguments, **keywords)
         if conversion.only_fuses and arguments and not self.training and too_small_to_fuse(arguments[0]):
             return original(self, *arguments, **keywords)
-        if _is_compiling():
-            scope = Scope(self, conversion.fuses)
-            return scope.settle(version(self, scope, *arguments, **keywords))
-        scope = (JoiningScope if torch.is_grad_enabled() else Scope)(self, conversion.fuses)
-        try:
-            return scope.settle(version(self, scope, *arguments, **keywords))
-        except Exception:
-            # PyTorch would have updated their statistics before it came to the error.
-            with torch.no_grad(), contextlib.suppress(Exception):
-                scope.flush()
-            raise
+        return _run_version(version, self, conversion.fuses, arguments, keywords)
 
     # The compiler limits recompilations per code object, so each class gets its own.
     own = FunctionType(forward.__code__.replace(), forward.__globals__, closure=forward.__closure__)
@@ -145,16 +195,19 @@ def _conversion(kind: Any, code: object, names: tuple[MethodName, ...], fuses: b
     """`code` is that of the class's forward, which may have changed since."""
     original, family = kind.forward, layers.family_for(kind) if is_layer else None
     methods = [vars(base).get(name) for base in kind.__mro__ for owner, name in names if base.__qualname__ == owner]
-    version = _version_of_forward(kind, family)
+    version = _version_of_forward(kind, family, is_layer)
     return Conversion(
         original=original,
         forward=_forward_in_place_of(original),
         version=version,
         methods={method: made for method in methods if (made := _rewritten_version(method))},
         fuses=fuses,
+        is_layer=is_layer,
         family=family,
         inherits=family is not None and layers.calls_inherited_forward(kind),
-        only_fuses=layers.stock_family(kind) is None and handwritten_version(kind) in (None, run_in_turn),
+        only_fuses=not is_layer
+        and layers.stock_family(kind) is None
+        and handwritten_version(kind) in (None, run_in_turn),
     )
 
 
@@ -172,7 +225,10 @@ def _attach(module: nn.Module, conversion: Conversion) -> None:
         del state["forward"]
     state[CONVERSION], state["__prepare_scriptable__"] = conversion, refuse_to_script
     state.update({name: MethodType(function, module) for name, function in _helpers(conversion).items()})
-    state.setdefault("forward", MethodType(conversion.forward, module))
+    forward = MethodType(conversion.forward, module)
+    if "forward" not in state or _wraps_own_forward(module):
+        state["forward"] = wrappers.around(state.get("forward"), forward)
+    state.update(dict.fromkeys(_kept_forwards(module), forward))
     if conversion.family is not None:
         layers.add_attributes(module, conversion.family)
     if conversion.inherits:
@@ -227,7 +283,7 @@ def _reduce(module: Any, protocol: int) -> Any:
         return reduced
     state = {name: value for name, value in _without_ours(module, state).items() if name not in layers.PASSING_STATE}
     names = method_names(type(module), conversion.methods)
-    return reopen, (arguments, names, conversion.fuses, conversion.family is not None), state, *rest
+    return reopen, (arguments, names, conversion.fuses, conversion.is_layer), state, *rest
 
 
 def reopen(arguments: tuple[Any, ...], names: Iterable[MethodName], fuses: bool, is_layer: bool) -> nn.Module:

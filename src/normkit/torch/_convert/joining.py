@@ -6,12 +6,15 @@ from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor, nn
 
-from normkit._core.settings import Kind
 from normkit.torch._compat import private
-from normkit.torch._convert.scope import Deferred, Scope, Value
+from normkit.torch._convert.conversion import Value
+from normkit.torch._convert.deferring import Deferred, Run
+from normkit.torch._convert.scope import Scope
 from normkit.torch._fusions import branch_sum, covariance, pooling, scaled_weights
-from normkit.torch._fusions.site import Activation, Fusion, Site, may_join
+from normkit.torch._fusions.site import Fusion, Site, may_join
+from normkit.torch._modules import stock
 from normkit.torch._modules.calls import family_of
+from normkit.torch._modules.stock import Activation, Following
 
 
 def _is_deferred_convolution(x: Value) -> TypeGuard[Deferred]:
@@ -48,7 +51,7 @@ class JoiningScope(Scope):
         if self.deferred:
             self.make_way(module, x)
         if type(module) is nn.Conv2d and self.may_join(x, module):
-            return self.defer(module, functools.partial(self._convolve, module), x, is_open=False)
+            return self.defer(module, self._convolve, x)
         return self.opaque(module.forward, x)
 
     def _join(
@@ -65,7 +68,7 @@ class JoiningScope(Scope):
         alias, self.branch, self.branch_summed = self.branch.alias, None, True
         return alias
 
-    def _convolve(self, convolution: nn.Conv2d, x: Tensor, residual: None) -> Tensor:
+    def _convolve(self, convolution: nn.Conv2d, x: Tensor, following: Following) -> Tensor:
         x, site = self._shortcut(x), Site(convolution=convolution)
         if not self.takes(branch_sum, site, x):
             return self.opaque(convolution.forward, x)
@@ -73,14 +76,20 @@ class JoiningScope(Scope):
         self.branch = _Branch(x, private.version(x), branched.shortcut)
         return branched.z
 
-    def defer_norm(self, owner: Any, run: Callable[..., Tensor], x: Value, stock_kind: Kind | None) -> Value:
-        if not (_is_deferred_convolution(x) and family_of(owner) and self.stores_its_state(owner)):
-            return super().defer_norm(owner, run, x, stock_kind)
+    def like(self, x: Value) -> Value:
+        return x.x if _is_deferred_convolution(x) else super().like(x)
+
+    def route_for(self, module: nn.Module, x: Value) -> Any:
+        return super().route_for(module, self.value(x) if _is_deferred_convolution(x) else x)
+
+    def defer_norm(self, owner: Any, run: Run, x: Value, takes_sums: bool = False) -> Deferred:
+        if not (_is_deferred_convolution(x) and run is stock.run_layer):
+            return super().defer_norm(owner, run, x, takes_sums)
         convolution, source = x.owner, x.x
         if not self.takes(covariance, Site(owner, owner.training, convolution), source):
-            return self.defer_scaled(owner, owner.eps, x) or super().defer_norm(owner, run, x, stock_kind)
+            return self.defer_scaled(owner, owner.eps, x) or super().defer_norm(owner, run, x)
         self.release(x)
-        deferred: Deferred = super().defer_norm(owner, run, self._shortcut(source), stock_kind)
+        deferred = super().defer_norm(owner, run, self._shortcut(source))
         deferred.convolution, deferred.like = convolution, self.opaque(covariance.output_of, convolution, source)
         return deferred
 
@@ -94,10 +103,14 @@ class JoiningScope(Scope):
         self.release(x)
         self.make_way(layer, source)
         scaled = self.opaque(scaled_weights.run, site, source, eps)
-        return self.defer(layer, functools.partial(scaled_weights.finish, scaled.shift), scaled.z)
+        deferred = self.defer(layer, functools.partial(scaled_weights.finish, scaled.shift), scaled.z)
+        deferred.is_open = True
+        return deferred
 
     def activate(self, deferred: Deferred, activation: Activation) -> Value:
         deferred.activation, layer, residual = activation, deferred.owner, deferred.residual
+        if deferred.modulation is not None:
+            return self.compute(deferred)
         if residual is None:
             alone = deferred.convolution is None and self.may_join(deferred.x)
             if alone and self.takes(pooling, Site(layer, layer.training, activation=activation), deferred.x):
@@ -107,7 +120,7 @@ class JoiningScope(Scope):
             site = Site(layer, layer.training, activation=activation, added=True)
             if self.takes(branch_sum, site, residual):
                 deferred.residual = self._shortcut(residual)
-            if self.branch_summed:
+            if self.branch_summed and branch_sum.matches(site):
                 self.note(branch_sum, site, deferred)
             self.branch_summed = False
         return self.compute(deferred)

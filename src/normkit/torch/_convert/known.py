@@ -10,50 +10,59 @@ from torch.nn import functional as F
 from normkit._core.activations import ACTIVATIONS, DEFAULT_SLOPE
 from normkit._core.settings import Kind
 from normkit.torch import functional
-from normkit.torch._fusions.site import Activation
+from normkit.torch._modules.stock import Activation
 
 # Each activation as a function and a method, also in place.
 _FUNCTIONS: dict[object, str] = {
-    getattr(home, spelling): name
-    for name in ACTIVATIONS
+    getattr(home, spelling): record.function
+    for record in ACTIVATIONS.values()
     for home in (F, torch, torch.Tensor)
-    for spelling in (name, f"{name}_")
+    for spelling in (record.function, f"{record.function}_")
     if hasattr(home, spelling)
 }
+_BY_SPELLING = {(record.function, record.approximate): record for record in ACTIVATIONS.values()}
 
 NORM_FUNCTIONS: dict[object, tuple[Callable[..., torch.Tensor], Kind]] = {
     F.layer_norm: (functional.layer_norm, "layer"),
     F.group_norm: (functional.group_norm, "group"),
     F.rms_norm: (functional.rms_norm, "rms"),
 }
-_KEYWORDS = {"inplace", "negative_slope", "approximate"}
+_KEYWORDS = {"inplace", "negative_slope", "approximate", "alpha", "weight"}
 
 
-def function_activation(
-    function: object, arguments: tuple[object, ...], keywords: dict[str, object]
-) -> Activation | None:
+def function_activation(function: object, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Activation | None:
     """`arguments` and `keywords` are those after the input."""
     name = _FUNCTIONS.get(function)
-    if name is None or (keywords and (keywords.keys() - _KEYWORDS or keywords.get("approximate", "none") != "none")):
+    if name is None or (keywords and keywords.keys() - _KEYWORDS):
         return None
-    if not ACTIVATIONS[name].has_slope:
-        return Activation(name)
-    slope = arguments[0] if arguments else keywords.get("negative_slope", DEFAULT_SLOPE)
-    return Activation(name, slope) if isinstance(slope, int | float) else None
+    record = _BY_SPELLING.get((name, keywords.get("approximate", "none")))
+    if record is None:
+        return None
+    if record.learned:
+        return Activation(record.name, slope=arguments[0] if arguments else keywords["weight"])
+    if record.has_slope:
+        slope = arguments[0] if arguments else keywords.get("negative_slope", DEFAULT_SLOPE)
+        return Activation(record.name, slope) if isinstance(slope, int | float) else None
+    alpha = 1 if name != "elu" else arguments[0] if arguments else keywords.get("alpha", 1)
+    return Activation(record.name) if isinstance(alpha, int | float) and alpha == 1 else None
 
 
 def _path(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
-_OWN_MODULES = {getattr(nn, record.module): name for name, record in ACTIVATIONS.items()}
+_OWN_MODULES = {getattr(nn, record.module): getattr(F, record.function) for record in ACTIVATIONS.values()}
 _OWN_FORWARDS = {kind: kind.forward for kind in _OWN_MODULES}  # a program may patch them
-# Other libraries' classes, each with PyTorch's that it equals.
+# The attribute that PyTorch's module passes to its function.
+_SETTINGS = {nn.LeakyReLU: "negative_slope", nn.GELU: "approximate", nn.ELU: "alpha", nn.PReLU: "weight"}
+# Other libraries' classes.
 _EQUAL_MODULES = {
-    "timm.layers.activations.GELU": nn.GELU,
-    "timm.layers.activations.Swish": nn.SiLU,
-    "timm.layers.activations.HardSwish": nn.Hardswish,
-    "transformers.activations.SiLUActivation": nn.SiLU,
+    "timm.layers.activations.GELU": "gelu",
+    "timm.layers.activations.GELUTanh": "gelu_tanh",
+    "timm.layers.activations.Swish": "silu",
+    "timm.layers.activations.Mish": "mish",
+    "timm.layers.activations.HardSwish": "hardswish",
+    "transformers.activations.SiLUActivation": "silu",
 }
 _CALLS_ITS_FUNCTION = "transformers.activations.GELUActivation"
 
@@ -75,18 +84,15 @@ NORM_THEN_ACTIVATION = "timm.layers.norm_act.BatchNormAct2d"
 
 def module_activation(module: Any) -> Activation | None:
     kind = type(module)
-    name = _OWN_MODULES.get(kind) or _OWN_MODULES.get(_EQUAL_MODULES.get(_path(kind)))
-    if name is None:
-        return function_activation(module.act, (), {}) if _path(kind) == _CALLS_ITS_FUNCTION else None
-    if _OWN_FORWARDS.get(kind, kind.forward) is not kind.forward:
+    if kind not in _OWN_MODULES:
+        path = _path(kind)
+        if path == _CALLS_ITS_FUNCTION:
+            return function_activation(module.act, (), {})
+        return Activation(_EQUAL_MODULES[path]) if path in _EQUAL_MODULES else None
+    if _OWN_FORWARDS[kind] is not kind.forward or (kind is nn.ReLU6 and (module.min_val, module.max_val) != (0, 6)):
         return None
-    if (kind is nn.ReLU6 and (module.min_val, module.max_val) != (0, 6)) or (
-        kind is nn.GELU and module.approximate != "none"
-    ):
-        return None
-    if ACTIVATIONS[name].has_slope:
-        return function_activation(getattr(F, name), (module.negative_slope,), {})
-    return Activation(name)
+    setting = _SETTINGS.get(kind)
+    return function_activation(_OWN_MODULES[kind], (), {} if setting is None else {setting: getattr(module, setting)})
 
 
 def rate_of(module: nn.Module) -> float | None:

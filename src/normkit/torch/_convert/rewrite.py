@@ -1,4 +1,4 @@
-"""Rewrites a method so that its calls, additions and lookups go through a `Scope`.
+"""Rewrites a method so that its calls, sums, products and lookups go through a `Scope`.
 
     out = self.bn(out)               out = scope.call(scope.attribute(self, "bn"), out)
     out += identity           ->     out = scope.add(out, identity, True)
@@ -6,15 +6,17 @@
 
 All control flow stays, so branches, flags and attributes mean what they did. A deferred norm may sit in
 a local variable, and is handed on only at that variable's last use. The scope sees every value that a lookup
-could run code of, and whatever is not a call, an addition or a lookup first runs all deferred norms.
+could run code of, and whatever is none of these first runs all deferred norms.
 """
 
 import ast
 import copy
 import itertools
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any
+
+from normkit.torch._convert import liveness
+from normkit.torch._convert.liveness import Future, names_in
 
 SCOPE = "_normkit_scope"
 NESTED = (
@@ -35,17 +37,6 @@ def _assign(name: str, value: ast.expr) -> ast.Assign:
     return ast.Assign([ast.Name(name, ast.Store())], value)
 
 
-def _names(*nodes: ast.AST) -> list[str]:
-    return [part.id for node in nodes for part in ast.walk(node) if isinstance(part, ast.Name)]
-
-
-def _reads(node: ast.AST) -> Counter[str]:
-    """The most times that one evaluation can mention each name."""
-    if isinstance(node, ast.IfExp):
-        return _reads(node.test) + (_reads(node.body) | _reads(node.orelse))
-    return Counter([node.id]) if isinstance(node, ast.Name) else sum(map(_reads, ast.iter_child_nodes(node)), Counter())
-
-
 def _assigned(statement: ast.stmt) -> str | None:
     match statement:
         case ast.Assign([ast.Name(name)]) | ast.AugAssign(ast.Name(name), ast.Add()):
@@ -53,26 +44,12 @@ def _assigned(statement: ast.stmt) -> str | None:
     return None
 
 
-def _is_lookup(node: ast.expr) -> bool:
-    """Whether it runs no code, unless a value in it is of a class that does."""
-    match node:
-        case ast.Constant() | ast.Name() | ast.Call(ast.Name("super"), [] | [ast.Name(), ast.Name()], []):
-            return True
-        case ast.Attribute(value) | ast.UnaryOp(ast.Not() | ast.USub(), value):
-            return _is_lookup(value)
-        case ast.Subscript(value, index):
-            return _is_lookup(value) and _is_lookup(index)
-        case ast.BoolOp(_, values) | ast.Tuple(values):
-            return all(map(_is_lookup, values))
-        case ast.Compare(left, _, others):
-            return all(map(_is_lookup, (left, *others)))
-        case ast.Call(ast.Name("getattr" | "hasattr"), [owner, ast.Constant(str()), *default], []):
-            return all(map(_is_lookup, (owner, *default)))
-    return False
+def _only_names(target: ast.expr) -> bool:
+    return isinstance(target, ast.Tuple) and all(isinstance(part, ast.Name) for part in target.elts)
 
 
 class _Rewriter(ast.NodeTransformer):
-    """`deferred` gives an expression that may be a deferred norm, and `real` one that never is.
+    """`deferred` gives an expression that may be a deferred step, and `real` one that never is.
 
     `visit` is for code that starts with nothing deferred, and leaves nothing deferred.
     """
@@ -80,45 +57,25 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, function: ast.FunctionDef) -> None:
         nodes = list(ast.walk(function))[1:]
         stored = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-        captured = set(_names(*(node for node in nodes if isinstance(node, NESTED))))
+        captured = names_in(*(node for node in nodes if isinstance(node, NESTED)))
         self.first = [argument.arg for argument in function.args.posonlyargs + function.args.args][1:2]
         self.variables = (stored | set(self.first)) - captured
         self.last_uses: set[str] = set()  # in the statement at hand
         self.in_context = False
         self.temporaries = (f"_normkit_{number}" for number in itertools.count())
 
-    def live_before(self, statements: list[ast.stmt], live: set[str]) -> set[str]:
-        """The variables that may still be read, given those that may be after the statements."""
-        for statement in reversed(statements):
-            match statement:
-                case ast.Assign([ast.Name(name)], value):
-                    live = live - {name} | set(_names(value))
-                case ast.Return():
-                    live = set(_names(statement))
-                case ast.If(test, body, orelse):
-                    live = self.live_before(body, live) | self.live_before(orelse, live) | set(_names(test))
-                case _ if self.skips_what_follows(statement):
-                    live = set(self.variables)
-                case _:
-                    live = live | set(_names(statement))
-        return live
-
-    def skips_what_follows(self, statement: ast.AST) -> bool:
-        if isinstance(statement, ast.For | ast.While):
-            return any(map(self.skips_what_follows, statement.orelse))
-        jumps = isinstance(statement, ast.Break | ast.Continue)
-        return jumps or any(map(self.skips_what_follows, ast.iter_child_nodes(statement)))
-
     def step(self, node: ast.expr) -> ast.expr | None:
-        """A call or an addition through the scope. None for anything else."""
+        """A call, a sum or a product through the scope. None for anything else."""
         match node:
             case ast.BinOp(left, ast.Add(), right):
                 step = _scope("add", self.deferred(left), self.deferred(right), ast.Constant(False))
+            case ast.BinOp(left, ast.Mult(), right):
+                step = _scope("multiply", self.deferred(left), self.deferred(right))
             case ast.Call(ast.Attribute(owner, "relu" | "relu_" as method), [], []):
                 step = _scope("method", self.deferred(owner), ast.Constant(method))
-            case ast.Call(function, [first, *rest], keywords) if (
-                _is_lookup(function) and not _is_lookup(node) and not isinstance(first, ast.Starred)
-            ):
+            case ast.Call(ast.Name("super")):
+                return None
+            case ast.Call(function, [first, *rest], keywords) if not isinstance(first, ast.Starred):
                 named = [ast.keyword(k.arg, (self.real if k.arg else self.container)(k.value)) for k in keywords]
                 step = _scope("call", self.real(function), self.deferred(first), *map(self.real, rest), keywords=named)
             case _:
@@ -126,49 +83,57 @@ class _Rewriter(ast.NodeTransformer):
         return ast.copy_location(step, node)
 
     def deferred(self, node: ast.expr) -> ast.expr:
-        if isinstance(node, ast.Name) and node.id in self.last_uses:
-            return node
-        if isinstance(node, ast.IfExp):
-            return ast.IfExp(self.container(node.test), self.deferred(node.body), self.deferred(node.orelse))
+        match node:
+            case ast.Name(name) if name in self.variables:
+                return node if name in self.last_uses else ast.copy_location(_scope("shared", node), node)
+            case ast.IfExp(test, body, orelse):
+                return ast.IfExp(self.container(test), self.deferred(body), self.deferred(orelse))
         return self.step(node) or self.real(node)
 
     def real(self, node: ast.expr) -> ast.expr:
-        if isinstance(node, ast.Starred):
-            return ast.Starred(self.container(node.value), ast.Load())
-        if _is_lookup(node):
-            return ast.copy_location(self.lookup(node), node)
-        return ast.BoolOp(ast.Or(), [_scope("flush"), self.visit(node)])
+        step = self.step(node)
+        made = self.lookup(node) if step is None else _scope("value", step)
+        return ast.copy_location(made or ast.BoolOp(ast.Or(), [_scope("flush"), self.visit(node)]), node)
 
     def container(self, node: ast.expr) -> ast.expr:
-        """A value that is tested, unpacked or indexed."""
-        plain = isinstance(node, ast.Constant | ast.Compare | ast.BoolOp | ast.UnaryOp) or not _is_lookup(node)
-        return self.real(node) if plain else _scope("container", self.real(node))
+        """A value that is tested or unpacked."""
+        match node:
+            case ast.Constant() | ast.BoolOp() | ast.UnaryOp(ast.Not()) | ast.Compare(_, [ast.Is() | ast.IsNot()]):
+                return self.real(node)
+        return _scope("container", self.real(node))
 
     def scalar(self, node: ast.expr) -> ast.expr:
         return node if isinstance(node, ast.Constant) else _scope("scalar", self.real(node))
 
-    def lookup(self, node: ast.expr) -> ast.expr:
+    def lookup(self, node: ast.expr) -> ast.expr | None:
+        """What runs no code, unless a value in it is of a class that does. None for anything else."""
         match node:
+            case ast.Constant() | ast.Name():
+                return self.visit(node)
+            case ast.Call(ast.Name("super"), [] | [ast.Name(), ast.Name()], []):
+                return node
+            case ast.Compare(ast.Name(), [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
+                return node
+            case ast.Starred(value):
+                return ast.Starred(self.container(value), ast.Load())
             case ast.Attribute(value, name):
-                return _scope("attribute", self.real(value), ast.Constant(name))
-            case ast.UnaryOp(operator, value):
+                return _scope(
+                    "attribute", value if isinstance(value, ast.Name) else self.real(value), ast.Constant(name)
+                )
+            case ast.UnaryOp(ast.Not() | ast.USub() as operator, value):
                 return ast.UnaryOp(operator, (self.container if isinstance(operator, ast.Not) else self.scalar)(value))
             case ast.Subscript(value, index):
-                return ast.Subscript(self.container(value), self.scalar(index), ast.Load())
+                return _scope("item", self.real(value), self.real(index))
+            case ast.Slice(lower, upper, step):
+                return _scope("slice", *(self.real(bound or ast.Constant(None)) for bound in (lower, upper, step)))
             case ast.BoolOp(operator, values):
                 return ast.BoolOp(operator, list(map(self.container, values)))
             case ast.Tuple(values):
                 return ast.Tuple(list(map(self.real, values)), ast.Load())
-            case ast.Compare(ast.Name(), [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
-                return node
             case ast.Compare(left, operators, others):
                 operand = self.real if all(isinstance(op, ast.Is | ast.IsNot) for op in operators) else self.scalar
                 return ast.Compare(operand(left), operators, list(map(operand, others)))
-            case ast.Call(ast.Name("super")):
-                return node
-            case ast.Call(function, arguments):
-                return _scope("value", _scope("call", self.real(function), *map(self.real, arguments)))
-        return self.visit(node)
+        return None
 
     def iterated(self, node: ast.expr) -> ast.expr:
         match node:
@@ -187,11 +152,11 @@ class _Rewriter(ast.NodeTransformer):
         return [_assign(before, _scope("start_block")), *opening, statement, end]
 
     def context(self, item: ast.withitem) -> ast.withitem:
-        visited: ast.withitem = self.visit(copy.deepcopy(item))
-        match item.context_expr:
-            case ast.Call(function, arguments, keywords) if _is_lookup(function) and not item.optional_vars:
-                made = _scope("context", self.real(function))
+        match item:
+            case ast.withitem(ast.Call(function, arguments, keywords), None):
+                made = _scope("context", self.visit(function))
                 return ast.withitem(ast.Call(made, list(map(self.visit, arguments)), list(map(self.visit, keywords))))
+        visited: ast.withitem = self.visit(item)
         return ast.withitem(_scope("context", visited.context_expr), visited.optional_vars)
 
     def visit(self, node: Any) -> Any:
@@ -208,53 +173,59 @@ class _Rewriter(ast.NodeTransformer):
         step = self.step(node)
         return self.generic_visit(node) if step is None else _scope("settle", step)
 
-    def block(self, statements: list[ast.stmt], live: set[str]) -> list[ast.stmt]:
+    def block(self, statements: list[ast.stmt], future: Future) -> list[ast.stmt]:
         # Before any statement is rewritten, which changes it in place.
-        after = [self.live_before(statements[place + 1 :], live) for place in range(len(statements))]
-        return [
-            ast.copy_location(new, old)
-            for old, later in zip(statements, after, strict=True)
-            for new in self.statement(old, later)
-        ]
+        futures = [future]
+        for statement in reversed(statements[1:]):
+            futures.append(liveness.before([statement], futures[-1], self.variables))
+        pairs = zip(statements, reversed(futures), strict=False)
+        return [ast.copy_location(new, old) for old, later in pairs for new in self.statement(old, later)]
 
-    def statement(self, node: ast.stmt, live: set[str]) -> list[ast.stmt]:
+    def hold(self, name: str, value: ast.expr, future: Future) -> ast.stmt:
+        readers = future.escapes[name]
+        return _assign(name, value if readers == 1 else _scope("held", value, ast.Constant(readers)))
+
+    def statement(self, node: ast.stmt, future: Future) -> list[ast.stmt]:
         name, flush = _assigned(node), ast.Expr(_scope("flush"))
         self.last_uses = set()
         if isinstance(node, ast.Assign | ast.AugAssign | ast.Return):
-            reads = _reads(node.value if isinstance(node, ast.Assign) and name else node)
-            later = set() if isinstance(node, ast.Return) else live - {name}
+            reads = liveness.reads_in(node.value if isinstance(node, ast.Assign) and name else node)
+            later = set() if isinstance(node, ast.Return) else future.live - {name}
             self.last_uses = {read for read in self.variables - later if reads[read] == 1}
         match node:
-            case ast.Assign(targets, value) if name in self.variables:
-                return [ast.Assign(targets, self.deferred(value))]
+            case ast.Assign([ast.Name(name)], value) if name in self.variables:
+                return [self.hold(name, self.deferred(value), future)]
+            case ast.Assign([target], value) if _only_names(target):
+                return [ast.Assign([target], _scope("container", self.real(value)))]
             case ast.AugAssign(ast.Name(name) as target, ast.Add(), value) if name in self.variables:
                 left = self.deferred(ast.copy_location(ast.Name(name, ast.Load()), target))
-                return [ast.Assign([target], _scope("add", left, self.deferred(value), ast.Constant(True)))]
+                return [_assign(name, _scope("add", left, self.deferred(value), ast.Constant(True)))]
+            case ast.Return(ast.Tuple() as value):
+                return [ast.Return(_scope("settle", self.real(value)))]
             case ast.Return(value) if value is not None:
                 return [ast.Return(_scope("settle", self.deferred(value)) if self.in_context else self.deferred(value))]
             case ast.If(test, body, orelse):
-                return [ast.If(self.container(test), self.block(body, live), self.block(orelse, live))]
+                return [ast.If(self.container(test), self.block(body, future), self.block(orelse, future))]
             case ast.For(target, items, body, []):
-                live = self.variables if any(map(self.skips_what_follows, body)) else live | set(_names(node))
-                return [self.loop(target, _scope("each", _scope("start_loop"), self.iterated(items)), body, live)]
+                future = liveness.after_each_turn(node, future, self.variables)
+                return [self.loop(target, _scope("each", _scope("start_loop"), self.iterated(items)), body, future)]
             case ast.With(items, body):
-                live = self.variables if self.skips_what_follows(node) else live | set(_names(node))
+                future = future.with_any_use_of(self.variables if liveness.skips_what_follows(node) else names_in(node))
                 items, outer, self.in_context = list(map(self.context, items)), self.in_context, True
-                body, self.in_context = self.block(body, live), outer
+                body, self.in_context = self.block(body, future), outer
                 return self.guarded(ast.With(items, [*body, flush]))
             case ast.Pass() | ast.Expr(ast.Constant()):
                 return [node]
         visited = self.visit(node)
         return [flush, *(visited if isinstance(visited, list) else [visited])]
 
-    def loop(self, target: ast.expr, items: ast.expr, body: list[ast.stmt], live: set[str]) -> ast.For:
+    def loop(self, target: ast.expr, items: ast.expr, body: list[ast.stmt], future: Future) -> ast.For:
         if isinstance(target, ast.Name):
-            return ast.For(target, items, self.block(body, live), [])
+            return ast.For(target, items, self.block(body, future), [])
         item = next(self.temporaries)
-        flat = isinstance(target, ast.Tuple) and all(isinstance(part, ast.Name) for part in target.elts)
-        unpacked = _scope("container" if flat else "settle", ast.Name(item, ast.Load()))
+        unpacked = _scope("container" if _only_names(target) else "settle", ast.Name(item, ast.Load()))
         unpack = ast.Assign([self.visit(target)], unpacked)
-        return ast.For(ast.Name(item, ast.Store()), items, [unpack, *self.block(body, live)], [])
+        return ast.For(ast.Name(item, ast.Store()), items, [unpack, *self.block(body, future)], [])
 
 
 def obstacle(function: ast.FunctionDef) -> str | None:
@@ -270,15 +241,18 @@ def obstacle(function: ast.FunctionDef) -> str | None:
     return None
 
 
-def rewrite(original: ast.FunctionDef) -> ast.FunctionDef:
+def rewrite(original: ast.FunctionDef, is_method: bool) -> ast.FunctionDef:
     """A function of the original's arguments, with a scope after self. Defaults are left to the caller."""
     function = copy.deepcopy(original)
+    if not is_method:
+        (function.args.posonlyargs or function.args.args).insert(0, ast.arg("_normkit_owner"))
     rewriter = _Rewriter(function)
-    # An argument that a nested function sees cannot stay deferred.
-    settled = [
-        _assign(name, _scope("value", ast.Name(name, ast.Load()))) for name in set(rewriter.first) - rewriter.variables
-    ]
-    function.body = [*settled, *rewriter.block(function.body, set())]
+    future, opening = liveness.before(function.body, liveness.NOTHING, rewriter.variables), []
+    for name in rewriter.first:
+        # An argument that a nested function sees cannot stay deferred.
+        first = ast.Name(name, ast.Load())
+        opening.append(rewriter.hold(name, first if name in rewriter.variables else _scope("value", first), future))
+    function.body = [*opening, *rewriter.block(function.body, liveness.NOTHING)]
     function.decorator_list, function.returns = [], None
     arguments = function.args
     arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)

@@ -9,6 +9,7 @@ import inspect
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from normkit.torch._convert.conversion import Version
 from normkit.torch._convert.rewrite import obstacle, rewrite
 
 
@@ -55,10 +56,10 @@ def _parse(code: CodeType) -> ast.stmt:
 
 
 @functools.lru_cache(maxsize=4096)
-def rewritten(function: Any) -> Rewritten | str:
-    """The version, or why there is none."""
+def rewritten(function: Any, is_method: bool = True, known_code: object = None) -> Rewritten | str:
+    """The version, or why there is none. `known_code` tells the cache when a function has been given another."""
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
-        return "it is decorated or not plain Python"
+        return "it is not plain Python, or has a decorator that hides what it wraps"
     code = function.__code__
     try:
         tree = _parse(code)
@@ -70,10 +71,18 @@ def rewritten(function: Any) -> Rewritten | str:
         return reason
     if _meaning(_compile(tree, code)) != _meaning(code):
         return "its source differs from the running code"
-    tree = rewrite(tree)
+    tree = rewrite(tree, is_method)
     new = _compile(tree, code)
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     closure = tuple(cells[name] for name in new.co_freevars)
     version = FunctionType(new, function.__globals__, function.__name__, function.__defaults__, closure)
     version.__kwdefaults__ = function.__kwdefaults__
-    return Rewritten(version, tree, code.co_argcount > 1)
+    return Rewritten(version, tree, code.co_argcount > is_method)
+
+
+def version_of_function(function: Any) -> Version | None:
+    """For a helper of the model's own, such as DiT's `modulate`."""
+    if not isinstance(function, FunctionType) or str(function.__module__).startswith(("torch.", "normkit.")):
+        return None
+    version = rewritten(function, is_method=False, known_code=function.__code__)
+    return version.function if isinstance(version, Rewritten) and version.takes_deferred else None

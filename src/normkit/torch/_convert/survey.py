@@ -5,27 +5,29 @@ chooses where to install and what `explain` says: every real call decides again 
 """
 
 import ast
+import functools
 import inspect
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from normkit._core.settings import Kind
 from normkit.torch._compat import private
-from normkit.torch._convert import inert, install, known, layers
+from normkit.torch._convert import foreign, inert, install, known, layers, liveness, wrappers
+from normkit.torch._convert.conversion import Value
+from normkit.torch._convert.deferring import Deferred, Run, is_deferred_sum
 from normkit.torch._convert.frozen_classes import is_frozen_class
-from normkit.torch._convert.handwritten import handwritten_version
+from normkit.torch._convert.handwritten import foreign_version, handwritten_version
 from normkit.torch._convert.joining import JoiningScope
 from normkit.torch._convert.rewrite import ITERATING_FUNCTIONS, NESTED, SCOPE
-from normkit.torch._convert.scope import Deferred, Value
 from normkit.torch._convert.source import Rewritten, rewritten
-from normkit.torch._fusions.site import Activation, Fusion, Site, describe
+from normkit.torch._fusions.site import Fusion, Site, describe
 from normkit.torch._layers import Layer
 from normkit.torch._modules.calls import family_of
+from normkit.torch._modules.stock import Activation
 
 _MOST_DEPTH = 40
 _MOST_TURNS = 256
@@ -45,6 +47,27 @@ def _unknown(*arguments: object, **keywords: object) -> Value:
 
 _BUILTINS = ITERATING_FUNCTIONS | {"getattr": getattr, "hasattr": hasattr}
 _CONTAINERS = (nn.ModuleList, nn.Sequential, list, tuple, range, enumerate, zip)
+
+
+_VIEW = _Unknown()  # a tensor's method that only makes a view
+
+
+class _Fitting:
+    """Tensors have whatever shape suits. After a factor, a term is taken for its shift."""
+
+    def residual(self, deferred: Deferred, other: Value) -> bool:
+        return isinstance(other, _Unknown) and (deferred.modulation is None or deferred.modulation.shift is not None)
+
+    def factor(self, deferred: Deferred, other: Value, first: bool) -> bool:
+        return isinstance(other, _Unknown | Tensor)
+
+    shift = factor
+
+    def terms(self, left: Value, right: Value) -> bool:
+        return isinstance(left, _Unknown) and isinstance(right, _Unknown)
+
+    def slope(self, deferred: Deferred, weight: Value) -> bool:
+        return deferred.takes_more
 
 
 class Outcome(NamedTuple):
@@ -134,8 +157,6 @@ class _Frame:
                 return _Unknown() if isinstance(value, _Unknown) else (value is None) == isinstance(comparison, ast.Is)
             case ast.Tuple(items) | ast.List(items):
                 return tuple(map(self.evaluate, items))
-            case ast.Subscript(owner, index):
-                return _item(self.evaluate(owner), self.evaluate(index))
             case ast.UnaryOp(ast.USub(), ast.Constant(int(value))):
                 return -value
         if not isinstance(node, NESTED):
@@ -164,6 +185,8 @@ def _item(container: Value, index: Value) -> Value:
 class _DryScope(JoiningScope):
     """The scope of a running model, in which every tensor is large enough and nothing is computed."""
 
+    fits: Any = _Fitting()
+
     def __init__(self, survey: "Survey", root: nn.Module, guess: bool) -> None:
         super().__init__(root)
         self.survey, self.guess = survey, guess
@@ -190,21 +213,33 @@ class _DryScope(JoiningScope):
         for module, function in frames:
             self.survey.needed[module].add(function)
 
-    def defer(self, owner: nn.Module, run: Callable[..., Value], x: Value, is_open: bool = True) -> Deferred:
-        deferred = super().defer(owner, run if type(owner) is nn.Conv2d else _unknown, x, is_open)
+    def defer(self, owner: nn.Module | None, run: Run, x: Value) -> Deferred:
+        deferred = super().defer(owner, run, x)
         self.passed[deferred] = self.stack[-1:]
         return deferred
 
-    def defer_norm(self, owner: nn.Module, run: Callable[..., Value], x: Value, stock_kind: Kind | None) -> Value:
-        self.doing = "another norm follows"
-        deferred = super().defer_norm(owner, run, x, stock_kind)
+    def defer_layer(self, layer: nn.Module, forward: Value, x: Value) -> Value:
+        deferred = super().defer_layer(layer, forward, x)
         if type(deferred) is not Deferred:
             reason = "its class computes its settings in properties" if self.defers else _CAUGHT
-            self.survey.outcomes[owner].add(Outcome("", reason))
-            self.need(self.stack[-1:] * layers.has_own_forward(type(owner)))
-        elif deferred.convolution is not None:
+            self.survey.outcomes[layer].add(Outcome("", reason))
+        return deferred
+
+    def defer_norm(self, owner: nn.Module, run: Run, x: Value, takes_sums: bool = False) -> Deferred:
+        self.doing = "another norm follows"
+        deferred = super().defer_norm(owner, run, x, takes_sums)
+        if deferred.convolution is not None or deferred.sum is not None:
             self.need(self.passed[x] + self.stack[-1:])
         return deferred
+
+    def compute(self, deferred: Deferred) -> Value:
+        total = deferred.sum
+        if type(deferred.owner) is nn.Conv2d:
+            deferred.run(deferred.owner, deferred.x, deferred)  # which may start a branch sum
+        result = super().compute(deferred)
+        if total is not None:
+            total.result = _Unknown()
+        return result
 
     def activate(self, deferred: Deferred, activation: Activation) -> Value:
         self.passed[deferred] = self.record(deferred, activation)[-1:]
@@ -217,7 +252,8 @@ class _DryScope(JoiningScope):
 
     def record(self, deferred: Deferred, activation: Activation) -> list[_Visit]:
         frames = self.passed[deferred]
-        fused = " + ".join(filter(None, ["add" * (deferred.residual is not None), activation.name]))
+        steps = {"sum": deferred.sum, "modulation": deferred.modulation, "add": deferred.residual}
+        fused = " + ".join(filter(None, [*(name for name, step in steps.items() if step is not None), activation.name]))
         self.survey.outcomes[deferred.owner].add(Outcome(fused, self.notes.get(deferred, "") if fused else self.doing))
         if fused or layers.has_own_forward(type(deferred.owner)):
             self.need(frames if fused else frames[:1])
@@ -230,14 +266,30 @@ class _DryScope(JoiningScope):
     def is_tensor(self, value: Value) -> bool:
         return True
 
-    def keeps_strides(self, stock_kind: Kind | None, x: Value) -> bool:
-        return True
+    def can_read(self, value: Value) -> bool:
+        return isinstance(value, _Unknown | Tensor | int | float)
 
-    def make_way(self, module: nn.Module, x: Value) -> None:
+    def expect_strides(self, deferred: Deferred, stock_kind: Kind | None) -> None:
+        pass
+
+    def route_for(self, module: nn.Module, x: Value) -> Value:
+        return SimpleNamespace(run=_unknown, output=None, is_open=True, **foreign.traits(module))
+
+    def item(self, owner: Value, index: Value) -> Value:
+        if not (isinstance(owner, _Unknown) or inert.only_indexes(owner, 0)):
+            self.run_unknown_code(f"a {type(owner).__name__} is indexed before what follows; do that before the norm")
+        return _item(owner, index)
+
+    def make_way(self, module: nn.Module, *inputs: Value) -> None:
         if any(earlier.owner is module for earlier in self.deferred):
             self.flush()
 
     def attribute(self, owner: Value, name: str) -> Value:
+        if is_deferred_sum(owner) and name in liveness.METADATA:
+            return _Unknown()
+        owner = self.value(owner)
+        if isinstance(owner, _Unknown | Tensor) and name in inert.VIEWS:
+            return _VIEW
         if not isinstance(owner, _Unknown) and not inert.is_stored(owner, name):
             self.run_unknown_code(f"reading {name} runs code before what follows; read it before the norm")
         return _attribute(owner, name)
@@ -249,7 +301,7 @@ class _DryScope(JoiningScope):
 
     def container(self, value: Value) -> Value:
         if not (isinstance(value, _Unknown) or inert.is_container(value)):
-            self.run_unknown_code(f"a {type(value).__name__} is tested or indexed before what follows")
+            self.run_unknown_code(f"a {type(value).__name__} is tested before what follows")
         return value
 
     def run_unknown_code(self, reason: str) -> None:
@@ -265,8 +317,12 @@ class _DryScope(JoiningScope):
         family = family_of(method.__self__) if isinstance(method.__self__, nn.Module) else None
         return family is not None and method.__func__ in (Layer.forward, family.stock.forward)
 
-    def can_add(self, deferred: Value, other: Value) -> bool:
-        return isinstance(other, _Unknown)
+    def multiply(self, left: Value, right: Value) -> Value:
+        self.note_frame()
+        return super().multiply(left, right)
+
+    def function_version(self, function: Value) -> Value:
+        return super().function_version(function) and functools.partial(rewritten, function, is_method=False)
 
     def add(self, left: Value, right: Value, in_place: bool) -> Value:
         self.note_frame()
@@ -281,6 +337,8 @@ class _DryScope(JoiningScope):
 
     def call(self, function: Value, x: Value, /, *arguments: Value, **keywords: Value) -> Value:
         self.note_frame()
+        if function is _VIEW:
+            return _Unknown()
         name = (
             type(function).__name__ if isinstance(function, nn.Module) else getattr(function, "__name__", "other code")
         )
@@ -317,7 +375,7 @@ class _DryScope(JoiningScope):
         if function is getattr(install.conversion_of(owner), "forward", None):
             return conversion.version
         is_pytorchs = str(function.__module__).startswith("torch.")
-        return None if is_pytorchs or isinstance(rewritten(function), str) else function
+        return None if is_pytorchs or isinstance(rewritten(wrappers.innermost(function)), str) else function
 
     def enter(
         self, module: nn.Module, version: Any, x: Value, arguments: tuple[Value, ...], keywords: dict[str, Value]
@@ -327,19 +385,29 @@ class _DryScope(JoiningScope):
         self.stack.append((module, version))
         self.note_frame()
         outer, self.owner, result = self.owner, module, None
-        handwritten = handwritten_version(type(module)) if version is type(module).forward else None
-        source = version if str(version.__module__).startswith("normkit.") else handwritten or rewritten(version)
+        source = self.source_of(module, version)
         if isinstance(source, Rewritten):
+            decorated = not isinstance(version, functools.partial) and wrappers.innermost(version) is not version
             try:
-                first = x if source.takes_deferred else self.value(x)
+                first = self.settle(x) if decorated else x if source.takes_deferred else self.value(x)
                 _Frame(self, source, module, (first, *arguments)).run(source.tree.body)
             except _Return as returned:
-                result = returned.args[0]
+                result = self.settle(returned.args[0]) if decorated else returned.args[0]
         else:
-            result = source(module, self, x)  # type: ignore[operator]
+            result = source(module, self, x)
         self.stack.pop()
         self.owner, self.defers = outer, True
         return result
+
+    def source_of(self, module: nn.Module, version: Any) -> Any:
+        if isinstance(version, functools.partial):
+            return version()
+        if str(version.__module__).startswith("normkit."):
+            return version
+        if version is type(module).forward and _is_foreign(module):
+            return foreign_version
+        handwritten = handwritten_version(type(module)) if version is type(module).forward else None
+        return handwritten or rewritten(wrappers.innermost(version))
 
     def opaque(self, function: Value, /, *arguments: Value, **keywords: Value) -> Value:
         if function is getattr and isinstance(arguments[1], str):
@@ -351,6 +419,11 @@ class _DryScope(JoiningScope):
             if all(isinstance(argument, fit) for argument in arguments):
                 return function(*arguments)
         return _Unknown()
+
+
+def _is_foreign(module: nn.Module) -> bool:
+    conversion = install.conversion_of(module)
+    return conversion is not None and conversion.version is foreign_version
 
 
 class Survey:
@@ -373,7 +446,7 @@ class Survey:
 
     def contains_norm(self, module: nn.Module) -> bool:
         if module not in self.has_norm:
-            own = layers.is_norm(module) or is_frozen_class(type(module))
+            own = layers.is_norm(module) or _is_foreign(module) or is_frozen_class(type(module))
             self.has_norm[module] = own or any(self.contains_norm(child) for child in module.children())
         return self.has_norm[module]
 
@@ -381,7 +454,7 @@ class Survey:
         kind, conversion = type(module), install.conversion_of(module)
         if not self.contains_norm(module) or (layers.is_norm(module) and not layers.has_own_forward(kind)):
             return False
-        if install.obstacle(module) or install.why_not_rewritten(kind):
+        if install.obstacle(module) or (not _is_foreign(module) and install.why_not_rewritten(kind)):
             return False
         if conversion is None:
             # timm's norm + activation has no version without its family.

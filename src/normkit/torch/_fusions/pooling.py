@@ -44,7 +44,7 @@ def _square(pool: nn.MaxPool2d) -> tuple[int, int, int] | None:
 
 
 def matches(site: Site) -> bool:
-    name, slope = site.activation
+    name, slope, _ = site.activation
     never_falls = name is not None and is_gated(name) and (slope > 0 or not ACTIVATIONS[name].has_slope)
     fits = site.pool is None or _square(site.pool) is not None
     return never_falls and fits and not site.added and rules.trains_plainly(site)

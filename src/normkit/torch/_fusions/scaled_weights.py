@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from normkit._core.activations import DEFAULT_SLOPE, is_gated
+from normkit._core.activations import is_gated
 from normkit.torch._fusions import site as rules
 from normkit.torch._fusions.site import Site
 from normkit.torch._modules.calls import family_of
+from normkit.torch._modules.stock import Following
 from normkit.torch._run.checks import real_dtype
 from normkit.torch._run.dispatch import normalize
 from normkit.torch._run.modulation import scaling
@@ -64,14 +65,9 @@ def run(site: Site, x: Tensor, eps: float) -> Scaled:
     return Scaled(z, shift=(layer.bias - mean * scale).to(real_dtype(z.dtype)))
 
 
-def finish(
-    shift: Tensor,
-    z: Tensor,
-    residual: Tensor | None,
-    activation: str | None = None,
-    negative_slope: float = DEFAULT_SLOPE,
-) -> Tensor:
+def finish(shift: Tensor, layer: object, z: Tensor, following: Following) -> Tensor:
     """activation(z + shift + residual). It may overwrite z."""
+    (activation, negative_slope, _), residual = following.activation, following.residual
     shifts_only = activation is None or is_gated(activation)
     call = scaling(z, activation, negative_slope)
     if residual is not None and not shifts_only:

@@ -7,19 +7,14 @@ from torch import Tensor, nn
 
 from normkit._backends.cpu import tuning as cpu_tuning
 from normkit._backends.triton import tuning as triton_tuning
-from normkit._core.activations import DEFAULT_SLOPE
 from normkit._core.backend import Limit
 from normkit._core.call import Call
 from normkit._core.layout import dense_strides
 from normkit.torch._modules import calls
+from normkit.torch._modules.stock import Activation
 from normkit.torch._run.backends import backend_for, on_triton
 from normkit.torch._run.checkpointing import kernel_threads
 from normkit.torch._run.checks import DTYPE_NAMES, autocasting, real_dtype
-
-
-class Activation(NamedTuple):
-    name: str | None = None
-    negative_slope: float = DEFAULT_SLOPE
 
 
 class Site(NamedTuple):
@@ -119,7 +114,7 @@ def trains_plainly(site: Site) -> bool:
 
 
 def call_at(site: Site, x: Tensor, residual: Tensor | None = None) -> Call[Tensor]:
-    call = calls.BATCH.describe(site.layer, x, *site.activation)
+    call = calls.BATCH.describe(site.layer, x, site.activation.name, site.activation.negative_slope)
     call.residual = residual
     return call
 

@@ -1,6 +1,7 @@
 """Runs a converted layer so that its caller sees what PyTorch's layer would give, and may do all that it allows."""
 
-from typing import Any, TypeGuard
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,47 @@ _ORDINARY = (nn.Parameter, Tensor, type(None), nn.UninitializedParameter)
 _is_compiling, _grad_enabled, _STRIDED = torch.compiler.is_compiling, torch.is_grad_enabled, torch.strided
 
 
+class Activation(NamedTuple):
+    name: str | None = None
+    negative_slope: float = DEFAULT_SLOPE
+    slope: Tensor | None = None  # PReLU's
+
+
+class Following:
+    """The steps of a model's own code that are fused with a norm."""
+
+    activation = Activation()
+    residual: Tensor | None = None
+    modulation: Modulation[Tensor] | None = None
+    shortcut: Tensor | None = None  # added before the norm
+    call: Call[Tensor] | None = None  # which leaves that sum
+
+    def modulate(self, factor: Tensor | None = None, shift: Tensor | None = None) -> None:
+        self.modulation = Modulation(factor if self.modulation is None else self.modulation.factor, shift)
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.residual, self.shortcut, *(self.modulation or ())
+
+    def attach(self, call: Call[Tensor]) -> None:
+        """To a call that has the activation already."""
+        call.residual, call.modulation, call.slope = self.residual, self.modulation, self.activation.slope
+        if self.shortcut is not None:
+            call.shortcut, self.call = self.shortcut, call
+
+    def total(self) -> Any:
+        return self.call and self.call.total
+
+    def forget(self) -> None:
+        """A variable may hold this long after it has run."""
+        self.residual = self.modulation = self.shortcut = self.call = None
+
+    def viewed(self, view: Callable[[Tensor], Tensor]) -> "Following":
+        """The activation, and the residual as a view of the input sees it."""
+        other = Following()
+        other.activation, other.residual = self.activation, None if self.residual is None else view(self.residual)
+        return other
+
+
 def is_ordinary(x: object) -> TypeGuard[Tensor]:
     """Anything else runs code of its own, or has no strides."""
     return type(x) is Tensor and x.layout is _STRIDED and not (x.is_nested or x.is_quantized)
@@ -31,13 +73,12 @@ def _any_gradient(*tensors: object) -> bool:
     return any([isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors])  # noqa: C419
 
 
-def unshare(call: Call[Tensor], saves_x: bool = True, saves_weight: bool = True) -> None:
+def unshare(call: Call[Tensor], saves_x: bool, saves_weight: bool, saves_bias: bool) -> None:
     """The program may overwrite whatever PyTorch's operators do not save, so the backward pass gets copies of that.
 
     The arguments say what they save where the norm's own output needs a gradient.
     """
     norm, x, weight, bias, residual = call.norm, call.x, call.weight, call.bias, call.residual
-    saves_bias = norm.kind == "layer" and saves_weight
     if not (x.requires_grad or _any_gradient(weight, bias, call.shortcut)):
         if not _any_gradient(residual, call.slope, *(call.modulation or ())):
             return
@@ -75,7 +116,12 @@ def run(call: Call[Tensor], layer: NormLayer = None) -> Tensor:
         # RMSNorm is a chain of operators, which may save x widened or normalized. InstanceNorm saves gamma repeated.
         chain = kind == "rms" and not private.fuses_rms_norm(x, call.weight)
         saves_x = not chain or (x.requires_grad and x.itemsize > 2) or not x.permute(wanted.order).is_contiguous()
-        unshare(call, saves_x, saves_weight=kind != "instance" and (not chain or x.requires_grad))
+        unshare(
+            call,
+            saves_x,
+            saves_weight=kind != "instance" and (not chain or x.requires_grad),
+            saves_bias=kind == "layer",
+        )
     y = normalize(call) if layer is None else _run_layer(layer, call)
     return y if y.stride() == wanted.strides else strides.arranged(y, wanted)
 
@@ -114,6 +160,15 @@ def forward(
     if scale is not None or shift is not None or activation == "prelu":
         modulation.take(call, scale, shift)
     return run(call, layer) if ordinary else _run_layer(layer, call)
+
+
+def run_layer(layer: NormLayer, x: Tensor, following: Following) -> Tensor:
+    """For an ordinary x. A layer of normkit's own classes keeps its own strides."""
+    own = getattr(type(layer), "_normkit_family", None)
+    family = own or layer.__dict__[CONVERSION].family
+    call = family.describe(layer, x, following.activation.name, following.activation.negative_slope)
+    following.attach(call)
+    return calls.run(layer, call) if own else run(call, layer)
 
 
 def _run_layer(layer: NormLayer, call: Call[Tensor]) -> Tensor:

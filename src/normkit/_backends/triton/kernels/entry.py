@@ -18,8 +18,8 @@ def normkit_kernel(
     STEP: tl.constexpr, V: tl.constexpr,
 ):  # fmt: skip
     call = Call(
-        x, out, residual, mask, bits, gamma, beta, slope, shortcut, total, statistics, running_mean, running_var, counter,
-        dy, dresidual, dgamma, dbeta, dslope, partials, tickets,
+        x, out, residual, mask, bits, gamma, beta, slope, shortcut, total, statistics, running_mean, running_var,
+        counter, dy, dresidual, dgamma, dbeta, dslope, partials, tickets,
         steps.to(tl.int32), number(momentum), number(r_max), number(d_max),
         real_number(eps, V), real_number(negative_slope, V),
         index(blocks, V), index(rows, V), index(extra_rows, V), index(groups, V), index(members, V), index(span, V),

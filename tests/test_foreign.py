@@ -1,0 +1,247 @@
+"""Other libraries' norms are taken by what they compute, and transformers' blocks are fused through their decorators."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import timm
+import torch
+import transformers
+from models import assert_all_near, assert_same, images, pair, results
+from test_convert import fusions  # noqa: F401
+from torch import nn
+from torch.nn import functional as F
+
+import normkit.torch as nk
+
+WIDTH = 6
+
+
+def rms(x, axis=-1, eps=1e-5):
+    return x * torch.rsqrt(x.pow(2).mean(axis, keepdim=True) + eps)
+
+
+def standardized(x, axis=-1, eps=1e-5):
+    return rms(x - x.mean(axis, keepdim=True), axis, eps)
+
+
+class Written(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.rand(WIDTH)), nn.Parameter(torch.rand(WIDTH))
+        self.eps, self.groups = 1e-3, 2
+
+
+def written(forward):
+    return type("HomemadeNorm", (Written,), {"forward": forward})()
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5))
+    backward = staticmethod(lambda ctx, dy: dy)
+
+
+def remembering(self, x):
+    self.latest = x
+    return rms(x)
+
+
+NORMS = {
+    "rounded before the weight": lambda self, x: self.weight * rms(x.float(), eps=self.eps).to(x.dtype),
+    "1 + weight": lambda self, x: (rms(x.float()) * (1.0 + self.weight.float())).type_as(x),
+    "no weight": lambda self, x: rms(x, eps=1e-12),
+    "layer": lambda self, x: standardized(x, eps=self.eps) * self.weight + self.bias,
+    "by var": lambda self, x: (
+        (x - x.mean(-1, True)) / (x.var(-1, unbiased=False, keepdim=True) + 0.1).sqrt() + self.bias
+    ),
+    "length": lambda self, x: x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) + self.eps),
+    "channels": lambda self, x: self.weight[:, None, None] * standardized(x, 1) + self.bias[:, None, None],
+    "channels, permuted": lambda self, x: F.layer_norm(x.permute(0, 2, 3, 1), [WIDTH], self.weight).permute(0, 3, 1, 2),
+    "normalize": lambda self, x: F.normalize(x, dim=1) * WIDTH**0.5 * self.weight.view(-1, 1, 1) + 0.0,
+    "group": lambda self, x: (
+        standardized(x.reshape(len(x), self.groups, -1)).view(x.shape) * self.weight.view(-1, 1, 1)
+    ),
+    "root mean square of each map": lambda self, x: rms(x, (2, 3)) * self.weight.view(-1, 1, 1),
+    "groups of a row": lambda self, x: rms(x.unflatten(-1, (self.groups, -1))).flatten(-2) * self.weight,
+}
+OTHERS = {
+    "unbiased": lambda self, x: (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt(),
+    "eps outside the root": lambda self, x: x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 1e-6),
+    "clamped": lambda self, x: rms(x).clamp(max=1e4),
+    "over the batch": lambda self, x: standardized(x, 0),
+    "detached": lambda self, x: x * torch.rsqrt(x.detach().pow(2).mean(-1, keepdim=True) + 1e-5),
+    "another gradient": lambda self, x: StraightThrough.apply(x) if torch.rsqrt else x.mean(),
+    "weight first": lambda self, x: rms(x * self.weight),
+    "squared weight": lambda self, x: rms(x) * self.weight**2,
+    "in place": lambda self, x: x.mul_(torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)),
+    "noisy": lambda self, x: rms(x) + 1e-9 * torch.randn_like(x),
+    "remembering": remembering,
+}
+
+
+def assert_as_the_original(converted, original, x, tolerance):
+    actual, wanted = (results(model, [x]) for model in (converted, original))
+    assert_all_near(actual, wanted, tolerance)
+    assert (actual["output 0"].dtype, actual["output 0"].stride()) == (
+        wanted["output 0"].dtype,
+        wanted["output 0"].stride(),
+    )
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("types", [("float32", "float32"), ("bfloat16", "bfloat16"), ("float32", "bfloat16")])
+def test_norms_are_taken(name, layout, types, fusions):  # noqa: F811
+    parameters, inputs = (getattr(torch, dtype) for dtype in types)
+    original = nn.Sequential(written(NORMS[name]), nn.SiLU()).to(parameters)
+    converted = nk.convert(copy.deepcopy(original))
+    x = (torch.randn(3, WIDTH, 4, WIDTH) + 0.5).to(inputs, memory_format=layout).requires_grad_()
+    try:
+        original(x)
+    except RuntimeError:
+        with pytest.raises(RuntimeError):
+            converted(x)
+        return
+    assert_as_the_original(converted, original, x, 1e-4 if inputs == torch.float32 else 6e-2)
+    assert nk.explain(converted)[0].fused == "silu"
+    assert "silu" in fusions or (layout is torch.channels_last and name == "groups of a row")
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_what_does_not_match_is_left(name):
+    with pytest.warns(UserWarning, match="register_norm"):
+        model = nk.convert(written(OTHERS[name]))
+    assert "forward" not in vars(model) and nk.explain(model)[0].note.startswith("not converted: its forward is not")
+
+
+def test_each_call_is_as_the_module_would_run_it(fusions):  # noqa: F811
+    def forward(self, x, gate=None):
+        y = rms(x, eps=self.eps) * self.weight if len(x) < 20 else standardized(x)
+        return y if gate is None else y * gate
+
+    converted, original = pair(written(forward))
+    for change, x, more, runs in [
+        (lambda model: None, images(3, 4, WIDTH), [], 1),
+        (lambda model: setattr(model, "eps", 0.5), images(3, 4, WIDTH), [None], 1),
+        (lambda model: None, images(3, 4, WIDTH), [2.0], 0),
+        (lambda model: None, images(30, 4, WIDTH), [], 0),
+        (lambda model: setattr(model, "eps", torch.tensor(0.1)), images(3, 4, WIDTH), [], 0),
+    ]:
+        fusions.clear()
+        change(converted), change(original)
+        assert_same(converted, original, x.requires_grad_(), *more, modes=[True])
+        assert len(fusions) == runs
+
+
+@pytest.mark.parametrize("name", ["rounded before the weight", "1 + weight", "channels"])
+def test_the_input_may_be_overwritten_where_the_module_does_not_save_it(name):
+    original, found = written(NORMS[name]).bfloat16(), []
+    for model in (nk.convert(copy.deepcopy(original)), original):
+        torch.manual_seed(0)
+        leaf = torch.randn(3, WIDTH, 4, WIDTH).bfloat16().requires_grad_()
+        x = leaf * 1
+        x += model(x)
+        (dx,) = torch.autograd.grad(x.float().sin().sum(), leaf, create_graph=True)
+        found.append({"output": dx, "output again": torch.autograd.grad(dx.float().square().sum(), leaf)[0]})
+    assert_all_near(*found, 0.1)
+
+
+class Exponential(Written):
+    def forward(self, x):
+        return rms(x) * self.weight.exp()
+
+
+def test_a_registered_norm(fusions):  # noqa: F811
+    @nk.register_norm(Exponential)
+    def run(layer, x, **fused):
+        return nk.functional.rms_norm(x, x.shape[-1:], layer.weight.exp(), 1e-5, **fused)
+
+    converted, original = pair(nn.Sequential(Exponential(), nn.SiLU()))
+    assert_same(pickle.loads(pickle.dumps(converted)), original, images(), modes=[True])
+    assert fusions == ["silu"] == [row.fused for row in nk.explain(converted)]
+    with pytest.raises(TypeError, match="MyNorm"):
+        nk.register_norm(run)
+
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(self, *arguments, **keywords):
+        self.calls = [*getattr(self, "calls", []), function.__code__.co_varnames[:3]]
+        return function(self, *arguments, **keywords) * 2
+
+    return wrapper
+
+
+def unnamed(function):
+    return lambda self, x: function(self, x) + 1
+
+
+class Plain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+
+    def forward(self, x, shift=3, *, power=1):
+        return F.silu(self.norm(x)) ** power + shift
+
+
+@pytest.mark.parametrize(
+    "decorate", [logged, unnamed, torch.autocast("cpu", enabled=False), lambda f: logged(logged(f))]
+)
+def test_decorators_are_kept_and_fused_through(decorate, fusions):  # noqa: F811
+    converted, original = pair(type("Decorated", (Plain,), {"forward": decorate(Plain.forward)})())
+    assert_same(converted, original, images(), modes=[True])
+    assert fusions == ["silu"] == [row.fused for row in nk.explain(converted)]
+    assert getattr(converted, "calls", None) == getattr(original, "calls", None)
+
+
+def test_a_forward_that_was_wrapped_before_is_fused_through(fusions):  # noqa: F811
+    model, x = Plain().double(), images()
+    inner, wanted = model.forward, model(x) * 2
+    model.forward = functools.wraps(inner)(lambda x: inner(x) * 2)
+    torch.testing.assert_close(nk.convert(model)(x), wanted)
+    assert fusions == ["silu"] == [row.fused for row in nk.explain(model)]
+    torch.testing.assert_close(nk.revert(model)(x), wanted)
+    assert fusions == ["silu"]
+
+
+SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32, "vocab_size": 50}
+DECODER = SMALL | {"num_key_value_heads": 2, "head_dim": 8}
+MODELS = {
+    "llama": (DECODER, {"sum": 2}),
+    "qwen3": (DECODER, {"sum": 2}),
+    "gemma3_text": (DECODER, {"add": 4}),
+    "bert": (SMALL, {"sum": 4}),
+    "t5": ({"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "vocab_size": 50}, {}),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_transformers(name, checkpointing, fusions):  # noqa: F811
+    options, expected = MODELS[name]
+    original = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **options)).train()
+    if checkpointing:
+        original.gradient_checkpointing_enable()
+    converted, tokens = nk.convert(copy.deepcopy(original)), torch.randint(1, 50, (2, 9))
+    inputs = {"input_ids": tokens, "use_cache": False} | ({"decoder_input_ids": tokens} if name == "t5" else {})
+    converted(**inputs)
+    rows = nk.explain(converted)
+    # BERT's embeddings add terms of two shapes, which `explain` cannot know.
+    assert sorted(fusions) == sorted(row.fused * (row.layer != "embeddings.LayerNorm") for row in rows)
+    assert all(fusions.count(fused) == count for fused, count in expected.items())
+    actual, wanted = (results(model, inputs) for model in (converted, original))
+    assert_all_near(actual, wanted, 2e-4)
+
+
+def test_gradients_of_hidden_states_are_whole():
+    """A sum that the program can see is not fused, as its gradient would lack the part through the norm."""
+    models, found = pair(timm.create_model("test_vit", img_size=32)), []
+    for model in models:
+        torch.manual_seed(0)
+        seen = []
+        model.blocks[1].register_forward_pre_hook(lambda module, inputs, seen=seen: seen.append(inputs[0]))
+        found.append(torch.autograd.grad(model(images(2, 3, 32, 32)).sum(), seen))
+    torch.testing.assert_close(*found)
+    assert "sum" in nk.explain(models[0])[1].fused
