@@ -11,7 +11,7 @@ from normkit.torch._run.plan import Plan
 
 def check(seeds, activations, folder, monkeypatch):
     taken, forward = joint.allow_everywhere(monkeypatch), Plan.forward
-    monkeypatch.setattr(tuning, "FUSED_INFERENCE_FROM", 0)
+    monkeypatch.setattr(tuning, "INFERENCE_FROM", dict.fromkeys(tuning.INFERENCE_FROM, 0))
 
     def spy(plan, *arguments, **keywords):
         job = plan.job

@@ -19,7 +19,8 @@ STRIP_COLUMNS = 512  # so that the coefficients stay in the first-level cache
 LONG_ROW = 1 << 15  # longer rows are cut
 ROW_PIECE = 2048
 SHORT_RUN = 64
-FUSED_INFERENCE_FROM = 1 << 18  # of a block's input; below this, fusing costs more Python than it saves
+# Of a module's input. Below this, inference would spend more in Python than it saves.
+INFERENCE_FROM = {"block": 1 << 18, "foreign norm": 1 << 16}
 
 # How much is summed in float32, before the sums move to float64.
 STRETCH = 32 * LANES  # elements of a run or a row

@@ -26,7 +26,7 @@ class Conversion:
     is_layer: bool  # normkit computes this module's norm
     family: Family | None  # of a layer that is one of PyTorch's
     inherits: bool  # a layer's own forward calls PyTorch's
-    only_fuses: bool  # the version stands in for no arithmetic of the module's own
+    optional_as: str | None  # a key of `tuning.INFERENCE_FROM`, where the class's forward computes the same
 
     def __post_init__(self) -> None:
         self.code = getattr(self.original, "__code__", None)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from normkit import _moved
 from normkit._backends.cpu import tuning
 from normkit.torch._compat import patches, private
-from normkit.torch._convert import layers, wrappers
+from normkit.torch._convert import foreign, layers, wrappers
 from normkit.torch._convert.conversion import Conversion, Value, Version, installed
 from normkit.torch._convert.handwritten import foreign_version, handwritten_version
 from normkit.torch._convert.joining import JoiningScope
@@ -30,7 +30,7 @@ from normkit.torch._run.checks import refuse_to_script
 __getattr__ = _moved.finder(__name__)
 
 MethodName = tuple[str, str]  # of the class that defines it, and its own
-_is_compiling = torch.compiler.is_compiling
+_is_compiling, _is_tracing, _grad_enabled = torch.compiler.is_compiling, torch.jit.is_tracing, torch.is_grad_enabled
 
 
 def conversion_of(module: nn.Module) -> Conversion | None:
@@ -79,10 +79,11 @@ def why_not_rewritten(kind: Any) -> str | None:
     return f"its forward was left alone, because {version}" if isinstance(version, str) else None
 
 
-def too_small_to_fuse(x: object) -> bool:
-    if torch.is_grad_enabled() or _is_compiling():
-        return False
-    return type(x) is Tensor and x.is_cpu and x.numel() < tuning.FUSED_INFERENCE_FROM
+def _optional_as(kind: Any, family: Family | None, is_layer: bool) -> str | None:
+    if is_layer:
+        return "foreign norm" if family is None and kind not in foreign.REGISTERED else None
+    only_fuses = layers.stock_family(kind) is None and handwritten_version(kind) in (None, run_in_turn)
+    return "block" if only_fuses else None
 
 
 def _run_version(version: Version, module: nn.Module, fuses: bool, arguments: Value, keywords: Value) -> Value:
@@ -154,6 +155,10 @@ def _follow_class(module: nn.Module, conversion: Conversion) -> bool:
 def _forward_in_place_of(original: Any) -> FunctionType:
     def forward(self: Any, /, *arguments: Value, **keywords: Value) -> Value:
         conversion = self.__dict__.get(CONVERSION)
+        if conversion and conversion.optional_as and arguments and not (self.training or _grad_enabled()):
+            x, least = arguments[0], tuning.INFERENCE_FROM[conversion.optional_as]
+            if type(x) is Tensor and x.is_cpu and not (_is_compiling() or _is_tracing()) and x.numel() < least:
+                return type(self).forward(self, *arguments, **keywords)
         if conversion is None or not conversion.stands_for(type(self).forward):
             if conversion is None or _is_compiling() or not _follow_class(self, conversion):
                 return type(self).forward(self, *arguments, **keywords)
@@ -166,8 +171,6 @@ def _forward_in_place_of(original: Any) -> FunctionType:
         # Tracers and exporters record module calls, so they get the original code.
         if private.recording():
             return original(layers.view_of(self) if conversion.inherits else self, *arguments, **keywords)
-        if conversion.only_fuses and arguments and not self.training and too_small_to_fuse(arguments[0]):
-            return original(self, *arguments, **keywords)
         return _run_version(version, self, conversion.fuses, arguments, keywords)
 
     # The compiler limits recompilations per code object, so each class gets its own.
@@ -205,9 +208,7 @@ def _conversion(kind: Any, code: object, names: tuple[MethodName, ...], fuses: b
         is_layer=is_layer,
         family=family,
         inherits=family is not None and layers.calls_inherited_forward(kind),
-        only_fuses=not is_layer
-        and layers.stock_family(kind) is None
-        and handwritten_version(kind) in (None, run_in_turn),
+        optional_as=_optional_as(kind, family, is_layer),
     )
 
 

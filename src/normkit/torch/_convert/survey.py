@@ -5,9 +5,11 @@ chooses where to install and what `explain` says: every real call decides again 
 """
 
 import ast
+import contextlib
 import functools
 import inspect
 import itertools
+import operator
 from collections import defaultdict
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -127,8 +129,8 @@ class _Frame:
                 self.bind(part, value[place] if fits else _Unknown())
 
     def holds(self, test: ast.expr) -> bool:
-        value = self.evaluate(test)
-        return bool(value) if isinstance(value, int | float | str | nn.Module | None) else self.scope.guess
+        truth = _truth(self.evaluate(test))
+        return self.scope.guess if truth is None else truth
 
     def evaluate(self, node: ast.AST) -> Value:
         match node:
@@ -155,6 +157,19 @@ class _Frame:
             case ast.Compare(left, [ast.Is() | ast.IsNot() as comparison], [ast.Constant(None)]):
                 value = self.evaluate(left)
                 return _Unknown() if isinstance(value, _Unknown) else (value is None) == isinstance(comparison, ast.Is)
+            case ast.Compare(left, [comparison], [right]) if type(comparison) in _COMPARISONS:
+                pair = self.evaluate(left), self.evaluate(right)
+                return _COMPARISONS[type(comparison)](*pair) if all(map(_is_setting, pair)) else _Unknown()
+            case ast.UnaryOp(ast.Not(), operand):
+                return _Unknown() if (truth := _truth(self.evaluate(operand))) is None else not truth
+            case ast.BoolOp(joint, operands):
+                decisive, outcome = isinstance(joint, ast.Or), _Unknown()
+                for place, operand in enumerate(operands):
+                    value = self.evaluate(operand)
+                    if _truth(value) is decisive:
+                        return value
+                    outcome = value if place == 0 or _truth(outcome) is not None else outcome
+                return outcome
             case ast.Tuple(items) | ast.List(items):
                 return tuple(map(self.evaluate, items))
             case ast.UnaryOp(ast.USub(), ast.Constant(int(value))):
@@ -165,8 +180,27 @@ class _Frame:
         return _Unknown()
 
 
+def _truth(value: Value) -> bool | None:
+    return bool(value) if isinstance(value, int | float | str | nn.Module | None) else None
+
+
+def _is_setting(value: Value) -> bool:
+    return all(map(_is_setting, value)) if type(value) is tuple else inert.is_scalar(value)
+
+
+def _is_in(value: Value, values: Value) -> bool:
+    return value in values if type(values) is tuple else str(value) in str(values)
+
+
+_COMPARISONS = {ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.In: _is_in, ast.NotIn: lambda *pair: not _is_in(*pair)}
+
+
 def _attribute(owner: Value, name: str, *default: Value) -> Value:
     """Properties run code, and the mode will change, so neither is read."""
+    if isinstance(owner, nn.Module) and not hasattr(type(owner), name):
+        # A class's own `__getattr__`, as diffusers' models have, will most likely find its submodules.
+        with contextlib.suppress(AttributeError):
+            return nn.Module.__getattr__(owner, name)
     readable = isinstance(owner, ModuleType | super) or (isinstance(owner, nn.Module) and inert.is_stored(owner, name))
     return getattr(owner, name, *default or [_Unknown()]) if readable and name != "training" else _Unknown()
 
