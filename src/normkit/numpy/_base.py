@@ -11,6 +11,7 @@ from normkit._core.activations import DEFAULT_SLOPE
 from normkit._core.call import Call, Gradients, Saved
 from normkit._core.settings import Norm
 from normkit._core.shape_checks import check_mask_shape, check_trailing_shape, check_values_per_statistic
+from normkit.numpy._naming import Naming
 from normkit.numpy._plan import Plan, plan_for
 
 # Attribute, PyTorch's key for it, and its starting value.
@@ -57,7 +58,7 @@ class _Forward(NamedTuple):
     zeros: Gradients[Any] | None = None
 
 
-class Layer:
+class Layer(Naming):
     """A normalization layer. See `forward` and `backward`."""
 
     gamma: Any

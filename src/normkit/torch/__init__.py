@@ -25,7 +25,7 @@ from normkit.torch._layers import (
 from normkit.torch._tools.diagnose.api import diagnose
 from normkit.torch._tools.fold import fold
 from normkit.torch._tools.masked import masked
-from normkit.torch._tools.recalibrate import recalibrate
+from normkit.torch._tools.recalibrate.api import recalibrate
 
 __all__ = [
     "BatchNorm1d",

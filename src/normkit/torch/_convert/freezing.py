@@ -1,10 +1,13 @@
 """`freeze` and `unfreeze`."""
 
+import warnings
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from normkit.torch._compat import patches, private
+from normkit.torch._convert.explain import looks_like_a_norm
+from normkit.torch._convert.frozen_classes import is_frozen_class
 from normkit.torch._run.checks import check_module
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,6 +34,17 @@ def is_frozen(module: nn.Module) -> bool:
     return isinstance(module.__dict__.get("train"), Frozen)
 
 
+def has_statistics(module: nn.Module) -> bool:
+    """Whether it is a norm of any class with a running mean and variance."""
+    held = all(isinstance(getattr(module, name, None), Tensor) for name in ("running_mean", "running_var"))
+    return held and looks_like_a_norm(module)
+
+
+def tracks_statistics(module: nn.Module) -> bool:
+    """Whether it is a BatchNorm or InstanceNorm with running statistics."""
+    return isinstance(module, private.BatchNormBase | private.InstanceNormBase) and module.running_mean is not None
+
+
 def forget(module: nn.Module) -> None:
     """What was trainable is again. The mode stays."""
     if is_frozen(module):
@@ -45,16 +59,26 @@ def _restore_parameters(layer: Any) -> None:
 
 
 def freeze(module: Model, affine: bool = True) -> Model:
-    """Fix the statistics of every BatchNorm in `module`, also after `train()`.
+    """Fix the statistics of every BatchNorm and InstanceNorm in `module`, also after `train()`.
 
     Gamma and beta are fixed too, unless `affine=False`.
     """
     check_module(module)
-    layers: dict[str, Any] = {n: m for n, m in module.named_modules() if isinstance(m, private.BatchNormBase)}
+    layers: dict[str, Any] = {
+        name: layer
+        for name, layer in module.named_modules()
+        if isinstance(layer, private.BatchNormBase) or tracks_statistics(layer)
+    }
     for name, layer in layers.items():
         if layer.running_mean is None or nn.parameter.is_lazy(layer.running_mean):
             cause = "keeps no running statistics" if layer.running_mean is None else "has not seen a batch yet"
             raise ValueError(f"cannot freeze layer {name!r}, which {cause}; freeze the other submodules one by one")
+    others = {name: layer for name, layer in module.named_modules() if name not in layers and has_statistics(layer)}
+    if foreign := [name for name, layer in others.items() if not is_frozen_class(type(layer))]:
+        message = f"freeze left {foreign}, which are not PyTorch's norms; call eval() on them after each train()"
+        warnings.warn(f"normkit: {message}", stacklevel=2)
+    elif not (layers or others):
+        warnings.warn("normkit: freeze found no layer with running statistics, and changed nothing", stacklevel=2)
     for layer in layers.values():
         if not is_frozen(layer):
             layer.__dict__["train"] = Frozen(layer)

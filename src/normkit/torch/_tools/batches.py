@@ -9,27 +9,38 @@ import torch
 from torch import Tensor, nn
 
 Forward = Callable[[Any, Any], Any]
+_PASS_FORWARD = "pass forward=lambda model, batch: ..."
 
 
 def device_of(model: nn.Module) -> torch.device:
-    return next((t.device for t in itertools.chain(model.parameters(), model.buffers())), torch.device("cpu"))
+    """Offloaded weights are on the meta device, and their hooks move the input."""
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
 
 
 def feed(model: nn.Module, batch: Any) -> Any:
     """Call the model on a tensor, an (input, target) pair or a dict of keywords, moved to its device."""
     device = device_of(model)
-    if isinstance(batch, tuple | list) and batch:
-        batch = batch[0]
-    if isinstance(batch, Mapping):
-        return model(
-            **{name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
-        )
-    if not isinstance(batch, Tensor):
+    given = batch[0] if isinstance(batch, tuple | list) and batch else batch
+    if not isinstance(given, Tensor | Mapping):
         raise TypeError(
-            f"a batch must be a tensor, an (input, target) pair or a dict of keywords, got {type(batch).__name__}; "
-            "for anything else pass forward=lambda model, batch: ..."
+            f"a batch must be a tensor, an (input, target) pair or a dict of keywords, got {type(given).__name__}; "
+            f"for anything else {_PASS_FORWARD}"
         )
-    return model(batch.to(device))
+    if isinstance(given, Tensor):
+        arguments, keywords, reading = [given.to(device)], {}, f"one tensor of shape {tuple(given.shape)}"
+    else:
+        keywords = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in given.items()}
+        arguments, reading = [], f"the keywords {list(given)}"
+    try:
+        return model(*arguments, **keywords)
+    except Exception as error:
+        reading += "" if given is batch else f", the first of the batch's {len(batch)} items"
+        advice = f"The model was called with {reading}. To call it another way, {_PASS_FORWARD}"
+        if isinstance(error, TypeError):
+            raise TypeError(f"{error}. {advice}") from error
+        error.add_note(advice)
+        raise
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -45,12 +56,17 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 def check_batches(batches: Any) -> None:
     if isinstance(batches, Tensor):
         raise TypeError("batches must be an iterable of batches, got one tensor; pass [x] or x.split(batch_size)")
+    if isinstance(batches, Mapping):
+        raise TypeError("batches must be an iterable of batches, got one dict; pass [batch]")
 
 
 def check_initialized(model: nn.Module) -> None:
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"{name} is not initialized yet; run one batch through the model first")
+    for name, tensor in model.named_buffers():
+        if tensor.is_meta and name.endswith("running_mean"):
+            raise ValueError(f"{name} is on the meta device; load the model, without offloading its buffers")
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -1,4 +1,4 @@
-"""Lets a tool stand in for the arithmetic of BatchNorm layers, plain or converted, without changing their state."""
+"""Lets a tool stand in for the arithmetic of Batch and Instance norms, plain or converted, and change no state."""
 
 import contextlib
 import functools
@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from normkit._core.call import Call
 from normkit._core.settings import Norm
+from normkit.torch._compat import private
 from normkit.torch._modules.calls import family_of
 
 # (layer, its call in eval mode) -> output
@@ -31,6 +32,33 @@ def _batch_norm_arguments(
     return Call(norm, input, weight, bias, running_mean=running_mean, running_var=running_var)
 
 
+def _instance_norm_arguments(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Call[Tensor]:
+    norm = Norm("instance", eps, from_running=True)
+    return Call(norm, input, weight, bias, running_mean=running_mean, running_var=running_var)
+
+
+_DESCRIBE: dict[object, Callable[..., Call[Tensor]]] = {
+    F.batch_norm: _batch_norm_arguments,
+    F.instance_norm: _instance_norm_arguments,
+}
+
+
+def _with_batch_axis(stand_in: StandIn, layer: Any, call: Call[Tensor]) -> Tensor:
+    if call.norm.kind != "instance" or not private.is_one_sample(layer, call.x):
+        return stand_in(layer, call)
+    residual, mask = (None if tensor is None else tensor[None] for tensor in (call.residual, call.mask))
+    return stand_in(layer, call.replace(x=call.x[None], residual=residual, mask=mask))[0]
+
+
 class _PlainLayers(TorchFunctionMode):
     """Catches the function, not the module, so a subclass's own steps before and after it still run."""
 
@@ -39,8 +67,8 @@ class _PlainLayers(TorchFunctionMode):
         self.stand_in = stand_in
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if function is F.batch_norm:
-            call = _batch_norm_arguments(*arguments, **keywords or {})
+        if function in _DESCRIBE:
+            call = _DESCRIBE[function](*arguments, **keywords or {})
             if id(call.running_mean) in self.layers:
                 return self.stand_in(self.layers[id(call.running_mean)], call)
         return function(*arguments, **keywords or {})
@@ -53,7 +81,7 @@ def intercepted(layers: Collection[Any], stand_in: StandIn) -> Iterator[None]:
     plain = [layer for layer in layers if not family_of(layer)]
     try:
         for layer in ours:
-            layer._stand_in = functools.partial(stand_in, layer)
+            layer._stand_in = functools.partial(_with_batch_axis, stand_in, layer)
         with _PlainLayers(plain, stand_in) if plain else contextlib.nullcontext():
             yield
     finally:

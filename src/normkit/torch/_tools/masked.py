@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
@@ -30,6 +31,8 @@ def masked(model: nn.Module, mask_for: Callable[[str, Tensor], Tensor | None]) -
             layers[name] = module
         elif isinstance(module, private.BatchNormBase | private.InstanceNormBase) or type(module) is nn.GroupNorm:
             raise ValueError(f"layer {name!r} cannot take a mask; call convert(model) first, and see explain(model)")
+    if not layers:
+        warnings.warn("normkit: masked found no Batch, Instance or Group norm, so no mask is applied", stacklevel=3)
     before = {name: layer._mask_for or _no_mask for name, layer in layers.items()}
     try:
         for name, layer in layers.items():

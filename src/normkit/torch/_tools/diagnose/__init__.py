@@ -1,1 +1,1 @@
-"""`diagnose`: `observe` gathers the evidence, `checks` weighs it, and `report` shows it."""
+"""`diagnose`: `observe` gathers the evidence, `checks`, `mismatch` and `values` weigh it, and `report` shows it."""

@@ -1,13 +1,17 @@
 """A diagnosis as a table, as data, and as one HTML page."""
 
 import base64
+import dataclasses
 import io
 import os
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from normkit.torch._tools.diagnose.checks import Finding, LayerState
+from normkit.torch._tools import remarks
+from normkit.torch._tools.diagnose.finding import Finding
+from normkit.torch._tools.diagnose.sample import Sample
+from normkit.torch._tools.diagnose.state import LayerState
 
 
 def _plot(layer: LayerState) -> str:
@@ -33,10 +37,20 @@ def _plot(layer: LayerState) -> str:
 
 
 class Report:
-    """`findings` is worst first. Prints as a table."""
+    """`findings` is worst first, and `unchecked` has the norms that the data did not reach. Prints as a table."""
 
-    def __init__(self, findings: list[Finding], layers: list[LayerState]) -> None:
-        self.findings, self._layers = findings, layers
+    def __init__(
+        self,
+        findings: list[Finding],
+        *,
+        layers: list[LayerState],
+        norms: int,
+        fed: int,
+        unchecked: dict[str, str],
+        sample: Sample | None,
+    ) -> None:
+        self.findings, self.unchecked = findings, unchecked
+        self._layers, self._norms, self._fed, self._sample = layers, norms, fed, sample
 
     @property
     def serious(self) -> bool:
@@ -44,16 +58,32 @@ class Report:
 
     @property
     def summary(self) -> str:
-        fed = sum(layer.fed is not None for layer in self._layers)
         serious = sum(finding.serious for finding in self.findings)
-        found = f"Findings: {len(self.findings)}, serious: {serious}." if self.findings else "No findings."
-        return f"{found} BatchNorm layers checked: {len(self._layers)}, against data: {fed}."
+        if self.findings:
+            parts = [f"Findings: {len(self.findings)}, serious: {serious}."]
+        elif not self._norms:
+            parts = ["The model has no norm layers to check. Its weights are finite."]
+        elif self._sample is None:
+            parts = ["The weights and statistics show nothing, but most checks need data."]
+        else:
+            parts = ["Nothing found in the part that was checked." if self.unchecked else "No findings."]
+        parts.append(f"Norm layers checked: {self._norms}, against data: {self._fed}.")
+        if self.unchecked:
+            parts.append(f"Not checked in full: {remarks.by_reason(self.unchecked)}")
+        if self._sample is not None and self._sample.flaw:
+            parts.append(f"{self._sample.flaw} It shows only large shifts, and cannot supply new statistics.")
+        return " ".join(parts)
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON."""
-        fields = ("layer", "kind", "serious", "message")
-        findings = [{name: getattr(finding, name) for name in fields} for finding in self.findings]
-        return {"layers": len(self._layers), "serious": self.serious, "findings": findings}
+        fields = ("layer", "kind", "serious", "message", "recalibrate")
+        findings = [
+            {name: getattr(finding, name) for name in fields}
+            | {"correction": finding.correction and dataclasses.asdict(finding.correction)}
+            for finding in self.findings
+        ]
+        about = {"layers": self._norms, "serious": self.serious, "summary": self.summary, "unchecked": self.unchecked}
+        return about | {"findings": findings}
 
     def __str__(self) -> str:
         from tabulate import tabulate
@@ -67,7 +97,7 @@ class Report:
     __repr__ = __str__
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained HTML page, with plots for every layer."""
+        """Write one self-contained HTML page, with plots for every layer that has running statistics."""
         import jinja2
 
         template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
