@@ -79,7 +79,9 @@ def digits(seed: int) -> Subject:
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(pixels[rows]), labels[rows]).backward()
         optimizer.step()
-    return Subject("digits", model.eval(), lambda x: x, pixels[sample], labels[sample], pixels[held_out], labels[held_out])
+    return Subject(
+        "digits", model.eval(), lambda x: x, pixels[sample], labels[sample], pixels[held_out], labels[held_out]
+    )
 
 
 def norms(model: nn.Module) -> list[nn.Module]:
@@ -141,7 +143,7 @@ class Row(NamedTuple):
     found: str
     advice: str
     before: float
-    after: float
+    after: float  # the worse, where there are two pieces of advice
     verdict: str
 
 
@@ -156,13 +158,13 @@ def run(subject: Subject, case: Case) -> Row:
     def score(x: Tensor) -> float:
         return 100 * float((model(x).argmax(1) == subject.answers).float().mean())
 
-    findings, advice = nk.diagnose(model, batches).findings, "none"
-    before = after = score(held_out)
+    findings, before, scores = nk.diagnose(model, batches).findings, score(held_out), {}
     if corrections := [finding.correction for finding in findings if finding.correction]:
-        advice, after = "correct the input", score(corrections[0](held_out))
-    elif any(finding.recalibrate for finding in findings):
+        scores["correct the input"] = min(score(correction(held_out)) for correction in set(corrections))
+    if any(finding.recalibrate for finding in findings):
         nk.recalibrate(model, batches)
-        advice, after = "recalibrate", score(held_out)
+        scores["recalibrate"] = score(held_out)
+    advice, after = " or ".join(scores) or "-", min(scores.values(), default=before)
     kinds = dict.fromkeys(finding.kind for finding in findings)
     alarms = set(kinds) - {"narrow-sample"}  # which says to change nothing
     faults = {"missed": set(case.kinds) - alarms, "false alarm": alarms - set(case.kinds), "harm": after < before}

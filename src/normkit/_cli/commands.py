@@ -7,6 +7,9 @@ from typing import Any
 
 import click
 
+from normkit._cli import limits
+from normkit._cli.channel_values import ChannelValues, CommandWithLists, in_unit_range
+
 
 def _existing(text: str) -> Path:
     if not Path(text).exists():
@@ -14,7 +17,7 @@ def _existing(text: str) -> Path:
     return Path(text)
 
 
-_POSITIVE = click.IntRange(min=1)
+_BATCH, _SIZE = click.IntRange(1, limits.BATCH), click.IntRange(1, limits.SIZE)
 _device = click.option("--device", help="Such as cpu or cuda:1.  [default: a GPU if there is one]")
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 
@@ -27,8 +30,8 @@ def normkit() -> None:
 
 @normkit.command()
 @click.argument("model", default="mobilenet_v2")
-@click.option("--batch", type=_POSITIVE, default=16, help="Images in a step.")
-@click.option("--size", type=_POSITIVE, default=224, help="Their height and width.")
+@click.option("--batch", type=_BATCH, default=16, help="Images in a step.")
+@click.option("--size", type=_SIZE, default=224, help="Their height and width.")
 @click.option(
     "--dtype",
     "--type",
@@ -38,7 +41,7 @@ def normkit() -> None:
 )
 @click.option("--layout", type=click.Choice(["channels_last", "channels_first"]), default="channels_last")
 @_device
-@click.option("--steps", type=_POSITIVE, default=9, help="Timed steps of each model.")
+@click.option("--steps", type=click.IntRange(1, limits.STEPS), default=9, help="Timed steps of each model.")
 @click.option("--compile", "with_compile", is_flag=True, help="Also time torch.compile of the original.")
 @_json
 def bench(model: str, as_json: bool, **options: Any) -> None:
@@ -47,6 +50,7 @@ def bench(model: str, as_json: bool, **options: Any) -> None:
     MODEL is a torchvision or timm name (timm/NAME insists on timm), or module:function. The weights
     are random, so nothing is downloaded. Exits with 1 if the two models disagree.
     """
+    limits.check_images(options["batch"], options["size"])
     from normkit._cli.bench import describe, run
 
     report = run(model, **options)
@@ -54,29 +58,37 @@ def bench(model: str, as_json: bool, **options: Any) -> None:
     sys.exit(0 if report["agreement"]["ok"] else 1)
 
 
-@normkit.command()
+@normkit.command(cls=CommandWithLists)
 @click.argument("model", required=False)
 @click.option("--weights", type=_existing, metavar="PATH", help="A checkpoint: safetensors, or a file of torch.save.")
+@click.option("--key", help="Where the weights are in a checkpoint that holds several sets, such as ema.")
 @click.option("--pretrained", is_flag=True, help="Download the named model's published weights.")
 @click.option(
     "--data", type=_existing, metavar="PATH", help="A folder of images, or a .npy file of inputs ready for the model."
 )
-@click.option("--batch", type=_POSITIVE, default=32, help="Use the size that training uses.")
-@click.option("--limit", type=_POSITIVE, default=2048, help="Take at most this many samples, at random.")
-@click.option("--size", type=_POSITIVE, help="Crop images to this size.  [default: the timm model's, or 224]")
-@click.option("--mean", type=float, multiple=True, help="Subtract from images in 0..1; once, or once per channel.")
-@click.option("--std", type=click.FloatRange(min=0, min_open=True), multiple=True, help="Then divide by this.")
+@click.option("--batch", type=_BATCH, default=32, help="Use the size that training uses.")
+@click.option("--limit", type=click.IntRange(min=1), default=2048, help="Take at most this many samples, at random.")
+@click.option("--size", type=_SIZE, help="Crop images to this size.  [default: the timm model's, or 224]")
+@click.option(
+    "--mean", type=ChannelValues(), multiple=True, help="Subtract from images: one value, or 0.485,0.456,0.406."
+)
+@click.option("--std", type=ChannelValues(), multiple=True, help="Then divide by this.")
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a report with plots.")
 @_device
 @_json
 def diagnose(as_json: bool, **options: Any) -> None:
-    """Find the BatchNorm layers that make MODEL evaluate worse than it trains.
+    """Find the norm layers, or the inputs, that make MODEL evaluate worse than it trains.
 
     MODEL is named as for bench. Without --data, and so also without MODEL, it checks what the weights
     alone can show. Exits with 3 on a serious finding.
     """
-    if options["model"] is None and (options["weights"] is None or options["data"] is not None):
+    if options["key"] is not None and options["weights"] is None:
+        raise click.ClickException("--key names a part of a checkpoint; give that with --weights")
+    if options["model"] is None and (
+        options["pretrained"] or options["weights"] is None or options["data"] is not None
+    ):
         raise click.ClickException("name a MODEL; only --weights alone works without one")
+    options["mean"], options["std"] = in_unit_range(sum(options["mean"], ()), sum(options["std"], ()))
     from normkit._cli.diagnose import run
 
     report = run(**options)
@@ -91,11 +103,15 @@ def diagnose(as_json: bool, **options: Any) -> None:
     metavar="PATH",
     help="A folder with a subfolder of images per class, or a .npz of x and y.",
 )
-@click.option("--size", type=_POSITIVE, default=16, help="Resize a folder's images to this.")
+@click.option(
+    "--size", type=click.IntRange(1, limits.COMPARED_SIZE), default=16, help="Resize a folder's images to this."
+)
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default="comparison", help="For the results.")
-@click.option("--seeds", type=_POSITIVE, help="Runs of each setting.  [default: 3, or 2 with --quick]")
+@click.option(
+    "--seeds", type=click.IntRange(1, limits.SEEDS), help="Runs of each setting.  [default: 3, or 2 with --quick]"
+)
 @click.option("--target", type=click.FloatRange(0, 1), default=0.9, help="The held-out accuracy to reach.")
-@click.option("--quick", is_flag=True, help="Fewer settings and steps.")
+@click.option("--quick", is_flag=True, help="Fewer settings and steps: too few to rank the methods.")
 def compare(**options: Any) -> None:
     """Train one deep network with each kind of normalization, and measure what it changes.
 

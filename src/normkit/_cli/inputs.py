@@ -1,12 +1,11 @@
-"""Models, weights, devices and images from what a user types."""
+"""Models and devices from what a user types."""
 
 import contextlib
 import difflib
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import click
 import torch
@@ -68,43 +67,3 @@ def sample_photographs(count: int, size: int) -> Tensor:
     crop = v2.RandomResizedCrop(size)
     crops = torch.stack([crop(photographs[number % 2]) for number in range(count)]) / 255
     return v2.functional.normalize(crops, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-
-
-def load_weights(path: Path) -> dict[str, Tensor]:
-    """Also from inside a training checkpoint."""
-    from safetensors.torch import load_file
-
-    with explained(f"cannot read {path} as plain weights (save model.state_dict(), not objects)"):
-        state = load_file(path) if path.suffix.lower() == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-    for key in ("state_dict", "model_state_dict", "model"):
-        state = state[key] if isinstance(state, dict) and isinstance(state.get(key), dict) else state
-    if not (isinstance(state, dict) and state and all(isinstance(value, Tensor) for value in state.values())):
-        found = f"the keys {list(state)[:6]}" if isinstance(state, dict) else f"a {type(state).__name__}"
-        raise click.ClickException(f"{path} holds {found}, not a state_dict; save model.state_dict()")
-    return state
-
-
-def without_wrappers(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Without the prefixes that DistributedDataParallel and torch.compile add."""
-    for prefix in ("module.", "_orig_mod.", "module."):
-        if all(key.startswith(prefix) for key in state):
-            state = {key.removeprefix(prefix): value for key, value in state.items()}
-    return state
-
-
-def image_files(folder: Path) -> list[Path]:
-    """Hidden files, such as the ._ companions that macOS writes, are not images."""
-    from torchvision.datasets.folder import is_image_file
-
-    visible = (path for path in folder.rglob("*") if not any(part[0] == "." for part in path.relative_to(folder).parts))
-    files = sorted(path for path in visible if is_image_file(path.name) and path.is_file())
-    if not files:
-        raise click.ClickException(f"{folder} holds no images")
-    return files
-
-
-def read_image(path: Path, transform: Callable[[Any], Tensor]) -> Tensor:
-    from torchvision.datasets.folder import pil_loader
-
-    with explained(f"cannot read the image {path}"):
-        return transform(pil_loader(path))

@@ -1,13 +1,17 @@
 """Labelled images, split into a training part and a held-out part."""
 
+import math
+import re
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
 import click
 import numpy as np
 
-from normkit._cli import inputs
+from normkit._cli import images, inputs, limits
 
+_SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|dev|eval|test(ing)?)([-_ ]?(set|data|images|\d+))?", re.IGNORECASE)
 _MOST_HELD_OUT = 500  # they are classified many times in every run
 
 
@@ -27,22 +31,44 @@ class Data(NamedTuple):
 def _from_folder(folder: Path, size: int) -> tuple[np.ndarray, np.ndarray]:
     from torchvision.transforms import v2
 
-    files = [path for path in inputs.image_files(folder) if path.parent != folder]
+    files = [path for path in images.files_in(folder) if path.parent != folder]
     if not files:
         raise click.ClickException(f"{folder} needs one subfolder of images for each class")
+    labels = [path.relative_to(folder).parts[0] for path in files]
+    splits = sorted({name for name in labels if _SPLIT.fullmatch(name)}, key=lambda name: "train" not in name.lower())
+    # One such name may be a class, as "train" is beside "truck".
+    if len(splits) > 1 or set(splits) == set(labels):
+        raise click.ClickException(
+            f"{folder} holds the splits {', '.join(splits)}, not classes; pass --data {folder / splits[0]}"
+        )
+    limits.check_values(f"the images in {folder}", len(files) * 3 * size**2, "lower --size, or give fewer")
     transform = v2.Compose([v2.Resize((size, size)), v2.PILToTensor()])
-    images = np.stack([inputs.read_image(path, transform).numpy() for path in files])
-    return images, np.array([path.relative_to(folder).parts[0] for path in files])
+    return np.stack([images.read(path, transform).numpy() for path in files]), np.array(labels)
+
+
+def _shape_of_x(path: Path) -> tuple[int, ...]:
+    """From its header alone."""
+    with zipfile.ZipFile(path) as archive, archive.open("x.npy") as file:
+        np.lib.format.read_magic(file)
+        return np.lib.format.read_array_header_1_0(file)[0]
 
 
 def _from_arrays(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    with inputs.explained(f"cannot read arrays x and y from {path}"), np.load(path) as arrays:
+    reading = f"cannot read arrays x and y from {path}"
+    with inputs.explained(reading):
+        shape = _shape_of_x(path)
+    limits.check_values(f"x in {path}", math.prod(shape), "give fewer or smaller images")
+    with inputs.explained(reading), np.load(path) as arrays:
         x, y = arrays["x"].astype(np.float32), arrays["y"]
     x = x[:, None] if x.ndim == 3 else x
     x = np.moveaxis(x, 3, 1) if x.ndim == 4 and x.shape[3] <= 4 < x.shape[1] else x
     if x.ndim != 4 or y.shape not in ((len(x),), (len(x), 1)) or not np.isfinite(x).all():
         raise click.ClickException(
             f"{path} needs x, finite images (N, H, W) or (N, C, H, W), and y, N labels; got {x.shape} and {y.shape}"
+        )
+    if math.prod(x.shape[2:]) > limits.COMPARED_SIZE**2:
+        raise click.ClickException(
+            f"{path} holds images of {x.shape[2:]}; shrink them to {limits.COMPARED_SIZE} a side"
         )
     return x, y.ravel()
 

@@ -95,7 +95,7 @@ def _grid(corner: str, study: Study) -> str:
     return tabulate(rows, (corner, *map(str, next(iter(lines.values()))[0])), "github", disable_numparse=True)
 
 
-def write(studies: Studies, target: float, out: Path) -> str:
+def write(studies: Studies, target: float, out: Path, caption: str) -> str:
     accuracy = {"ylabel": "held-out accuracy (%)"}
     progress = _series(studies.progress, lambda run: [value * 100 for value in run.curve], 0, CHECK_EVERY)
     _plot(out / "steps.png", progress, xlabel="step, at each method's best rate", **accuracy)
@@ -128,6 +128,6 @@ def write(studies: Studies, target: float, out: Path) -> str:
         _grid("accuracy by initial scale", studies.initial_scales),
         _grid("accuracy by batch size", studies.batches),
     )
-    table = "\n\n".join(("Median [lowest, highest] over seeds.", _summary(studies, target), *grids)) + "\n"
+    table = "\n\n".join((f"Median [lowest, highest] over seeds. {caption}", _summary(studies, target), *grids)) + "\n"
     (out / "table.md").write_text(table, "utf-8")
     return table

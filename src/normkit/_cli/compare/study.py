@@ -23,7 +23,8 @@ class Scale(NamedTuple):
 
 
 FULL = Scale(3, 200, (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3), (0.1, 0.3, 1, 3, 10), (2, 4, 8, 16, 32, 64), 4096)
-QUICK = Scale(2, 50, (0.003, 0.03, 0.3), (0.3, 3), (2, 32), 320)
+# As many samples as its 50 steps of 32 see. With fewer, a large batch would be judged on a handful of steps.
+QUICK = Scale(2, 50, (0.003, 0.03, 0.3), (0.3, 3), (4, 32), 50 * 32)
 
 
 def _study(title: str, settings: dict[Any, Setting], seeds: int, data: Data) -> dict[Any, list[Result]]:
@@ -50,6 +51,13 @@ def _batch_settings(usual: dict[str, Setting], scale: Scale) -> dict[Any, Settin
                 renorm=label == "renorm",
             )
     return settings
+
+
+def _caption(scale: Scale, quick: bool) -> str:
+    caption = (
+        f"A run is {scale.steps} steps of 32 samples; in the last table, {scale.samples} samples at each batch size."
+    )
+    return caption + "\nThese runs are short: they show which methods start fast, not which end best." * quick
 
 
 def run(data: Path | None, size: int, out: Path, seeds: int | None, target: float, quick: bool) -> str:
@@ -79,5 +87,5 @@ def run(data: Path | None, size: int, out: Path, seeds: int | None, target: floa
         _study("batch sizes", _batch_settings(usual, scale), seeds, images),
     )
     with explained(f"cannot write to {out}"):
-        table = results.write(studies, target, out)
+        table = results.write(studies, target, out, _caption(scale, quick))
     return f"{table}\nPlots, this table and every run's numbers are in {out}"

@@ -40,13 +40,14 @@ class PairFinder(TorchFunctionMode):
         self.norm_first = norm_first
         linears = [module for module in model.modules() if isinstance(module, merging.LINEAR)]
         self.norms = [m for m in model.modules() if has_statistics(m) and merging.why_not_foldable(m) is None]
-        self.firsts, self.seconds = map(set, (self.norms, linears) if norm_first else (linears, self.norms))
+        self.firsts: set[Any] = set(self.norms if norm_first else linears)
+        self.seconds: set[Any] = set(linears if norm_first else self.norms)
         self.inside: list[nn.Module] = []
         self.owners = {id(t): m for m in linears + self.norms for t in (*m.parameters(False), *m.buffers(False))}
         self.outputs: dict[int, _Output] = {}
         self.every_output: list[_Output] = []
         self.calls: Counter[nn.Module] = Counter()
-        self.sources: dict[nn.Module, list[nn.Module | None]] = defaultdict(list)
+        self.sources: dict[Any, list[nn.Module | None]] = defaultdict(list)
         self.takes_options: set[nn.Module] = set()
         self.obstacles: dict[Any, str] = {m: why for m in linears if (why := merging.why_not_writable(m))}
         self.left: dict[nn.Module, str] = {}  # why each norm is in no pair

@@ -24,7 +24,10 @@ def _with_advice(finding: Finding, layer: LayerState, sample: Sample) -> Finding
     """For a finding that new statistics would cure."""
     advised = layer.recalibratable and not sample.flaw
     if advised:
-        advice = "Run nk.recalibrate(model, batches) on varied data like what the model will meet; score= checks it."
+        start = "Run" if finding.correction is None else "If the input is as it should be, run"
+        advice = (
+            f"{start} nk.recalibrate(model, batches) on varied data like what the model will meet; score= checks it."
+        )
     elif layer.recalibratable:
         advice = "New statistics from this sample would do harm: restore the old ones, or diagnose on more varied data."
     else:

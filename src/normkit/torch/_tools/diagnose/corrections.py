@@ -1,6 +1,5 @@
 """Looks for a change of the input's scale, offset or channel order under which the statistics fit."""
 
-import dataclasses
 import math
 import statistics
 from typing import Any, NamedTuple
@@ -11,9 +10,10 @@ from torch import Tensor
 from normkit._core.formulas import Moments
 from normkit.torch._tools.diagnose.finding import Correction
 from normkit.torch._tools.diagnose.observe import Observer
-from normkit.torch._tools.diagnose.state import NOTABLE_GAP, LayerState
+from normkit.torch._tools.diagnose.state import LayerState
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+GROSS_GAP = 2  # from here, even a fit to a narrow sample is nearer the truth than no correction
 # A gain is the mean over layers of the log of the gap's fall. Reversing colours barely moves any one layer.
 SLIGHT_GAIN = 0.02
 CLEAR_GAIN = 0.3
@@ -39,11 +39,13 @@ class Convention(NamedTuple):
         return Correction(tuple((std / other_std).tolist()), tuple(((mean - other_mean) / other_std).tolist()))
 
 
+PLAIN = Convention("in 0..1", (0.0,), (1.0,))
+IMAGENET = Convention("standardized with ImageNet's mean and std", IMAGENET_MEAN, IMAGENET_STD)
 USUAL = (
-    Convention("in 0..1", (0.0,), (1.0,)),
+    PLAIN,
     Convention("in 0..255", (0.0,), (1 / 255,)),
     Convention("in -1..1", (0.5,), (0.5,)),
-    Convention("standardized with ImageNet's mean and std", IMAGENET_MEAN, IMAGENET_STD),
+    IMAGENET,
 )
 MISTAKEN = (
     Convention(
@@ -63,6 +65,7 @@ class Fit(NamedTuple):
     correction: Correction
     gap: float
     advice: str
+    free: bool = False  # fitted to the sample, and no known mistake
 
 
 class Corrector:
@@ -82,25 +85,46 @@ class Corrector:
         fed = self._fed(correction)
         return self.states[self.first].gap_to(fed) if self.states[self.first].weights(fed).any() else math.inf
 
-    def _fitted(self) -> Fit:
-        """The first norm's mean is linear in the offset, and its spread in the scale."""
-        layer, values = self.states[self.first], self.inputs[0].float()
-        centre, scale, level = float(values.mean()), 1 / (float(values.std()) or 1), 0.0
+    def _seems_standardized(self, correction: Correction) -> bool:
+        """Whether corrected inputs pass -1..1, and are pixels in 0..1 with ImageNet's standardization undone."""
+        if not self.coloured or all(correction(x).abs().max() <= 1 for x in self.inputs):
+            return False
+        return all((correction.then(IMAGENET.to(PLAIN))(x.float()) - 0.5).abs().max() < 0.52 for x in self.inputs)
+
+    def _fitted(self, around: Convention) -> Fit:
+        """The first norm's mean is linear in the offset, and its spread in the scale.
+
+        `around` is a convention to undo first and redo after, so that grey pixels stay grey.
+        """
+        undo, redo = around.to(PLAIN), PLAIN.to(around)
+        layer, values = self.states[self.first], undo(self.inputs[0].float())
+        centre, spread = float(values.mean()), float(values.std()) or 1
+        # Start from an input of mean 0 and variance 1.
+        scale, level = 1 / (spread * redo.scale[0]), -redo.offset[0] / redo.scale[0]
+
+        def inner(level: float) -> Correction:
+            return Correction((scale,), (level - centre * scale,))
 
         def correction(level: float) -> Correction:
-            return Correction((scale,), (level - centre * scale,))
+            return undo.then(inner(level)).then(redo)
 
         for _ in range(2):
             fed = self._fed(correction(level))
             weights = layer.weights(fed) / layer.weights(fed).sum()
             scale *= float((-(weights * layer.differences(fed)[1]).sum()).exp().nan_to_num(1, 1))
-            step = scale * float(values.std())
+            step = scale * spread
             here, there = (layer.differences(self._fed(correction(at)))[0] for at in (level, level + step))
             slope = there - here
             level -= step * float(((weights * slope * here).sum() / (weights * slope**2).sum()).nan_to_num(0, 0, 0))
-        best = correction(level)
-        advice = f"Feed it x * {scale:.4g} {'-' if best.offset[0] < 0 else '+'} {abs(best.offset[0]):.4g}, which fits."
-        return Fit(best, self._gap(best), advice)
+        (offset,) = inner(level).offset
+        formula = f"x * {scale:.4g} {'-' if offset < 0 else '+'} {abs(offset):.4g}"
+        what = "the input x" if around is PLAIN else "each pixel x in 0..1, before it is standardized,"
+        return Fit(
+            correction(level),
+            self._gap(correction(level)),
+            f"The statistics fit if {what} becomes {formula}.",
+            free=True,
+        )
 
     def _conventional(self) -> list[Fit]:
         if self.inputs[0].dim() < 4:
@@ -116,7 +140,18 @@ class Corrector:
                 fits.append(Fit(source.to(target), self._gap(source.to(target)), advice))
         return fits
 
-    def scale_and_offset(self, tolerated: float) -> Fit | None:
+    def _stretched(self, around: Convention) -> list[Fit]:
+        """Haze and bad exposure narrow the range of pixels, all of which a batch of ordinary images uses."""
+        pixels = [around.to(PLAIN)(x.float()) for x in self.inputs]
+        low, high = min(float(x.min()) for x in pixels), max(float(x.max()) for x in pixels)
+        if self.inputs[0].dim() < 4 or not 0 < high - low < 0.9:
+            return []
+        stretch = Correction((1 / (high - low),), (-low / (high - low),))
+        correction = around.to(PLAIN).then(stretch).then(PLAIN.to(around))
+        advice = f"The pixels span only {low:.2f} to {high:.2f}. The statistics fit if that is stretched to 0..1."
+        return [Fit(correction, self._gap(correction), advice)]
+
+    def scale_and_offset(self, tolerated: float, narrow: bool) -> Fit | None:
         """A usual convention is preferred, as a free fit also follows what is peculiar to the sample.
 
         `tolerated` is the gap that right preprocessing might leave on this sample.
@@ -124,20 +159,25 @@ class Corrector:
         if not self.inputs or self.first is None or not all(x.isfinite().all() for x in self.inputs):
             return None
         before = self.states[self.first].gap_to(self.observer.probed[self.first])
-        usual = min(self._conventional(), key=lambda fit: fit.gap, default=None)
-        fitted = self._fitted()
-        fits = [usual, fitted] if usual is not None and usual.gap <= fitted.gap + tolerated / 3 else [fitted]
-        return next((fit for fit in fits if fit.gap < min(max(tolerated, NOTABLE_GAP), 0.75 * before)), None)
+        around = IMAGENET if self._seems_standardized(Correction()) else PLAIN
+        fitted = self._fitted(around)
+        usual = sorted(self._conventional(), key=lambda fit: fit.gap)[:1] + self._stretched(around)
+        fits = sorted((fit for fit in usual if fit.gap <= fitted.gap + tolerated / 2), key=lambda fit: fit.gap)
+        fits += [fitted] if before > GROSS_GAP or not narrow else []
+        return next((fit for fit in fits if fit.gap < min(tolerated, 0.75 * before)), None)
 
-    def gain_from_flipping(self, correction: Correction | None) -> float | None:
-        """None unless the statistics favour the reverse order of colours, after `correction`."""
+    def flipped(self, correction: Correction | None) -> tuple[Correction, float] | None:
+        """`correction` with the colours reversed, and its gain. None unless the statistics favour that."""
         judges = [
             layer for layer in self.observer.probed if self.states[layer].sound and not self.states[layer].untrained
         ]
         if not (self.coloured and judges):
             return None
         given = self.observer.probed if correction is None else self.observer.trial(correction)
-        flipped = self.observer.trial(dataclasses.replace(correction or Correction(), flip=True))
+        correction, flip = correction or Correction(), Correction(flip=True)
+        if self._seems_standardized(correction):  # images are read, in either order, before they are standardized
+            flip = IMAGENET.to(PLAIN).then(flip).then(PLAIN.to(IMAGENET))
+        flipped = self.observer.trial(correction.then(flip))
         # The floor keeps layers that fit either way from deciding.
         gains = [
             math.log(math.hypot(0.05, self.states[layer].gap_to(given[layer])))
@@ -147,4 +187,4 @@ class Corrector:
         ]
         gain = statistics.fmean(gains or [0])
         agreed = len(gains) >= FEWEST_LAYERS and sum(each > 0 for each in gains) >= AGREEING_SHARE * len(gains)
-        return gain if gain > (SLIGHT_GAIN if agreed else CLEAR_GAIN) else None
+        return (correction.then(flip), gain) if gain > (SLIGHT_GAIN if agreed else CLEAR_GAIN) else None

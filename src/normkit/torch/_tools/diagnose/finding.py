@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 # Worst first.
@@ -26,6 +27,14 @@ class Correction:
     def __call__(self, x: Tensor) -> Tensor:
         scale, offset = (x.new_tensor(values).view(-1, *[1] * (x.dim() - 2)) for values in (self.scale, self.offset))
         return (x.flip(1) if self.flip else x) * scale + offset
+
+    def then(self, other: "Correction") -> "Correction":
+        scale, offset = (np.array(values[:: -1 if other.flip else 1]) for values in (self.scale, self.offset))
+        return Correction(
+            scale=tuple((scale * other.scale).tolist()),
+            offset=tuple((offset * other.scale + other.offset).tolist()),
+            flip=self.flip != other.flip,
+        )
 
 
 class Finding(NamedTuple):

@@ -1,11 +1,10 @@
 """Why running statistics differ from the data: the input, the layer, or only the sample."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
 from normkit.torch._tools.diagnose.corrections import CLEAR_GAIN, Corrector
-from normkit.torch._tools.diagnose.finding import Correction, Finding
+from normkit.torch._tools.diagnose.finding import Finding
 from normkit.torch._tools.diagnose.sample import Sample
 from normkit.torch._tools.diagnose.state import NOTABLE_GAP, SERIOUS_GAP, LayerState
 
@@ -40,7 +39,7 @@ def mismatch_findings(called: list[LayerState], sample: Sample, corrector: Corre
     """`called` is in the order of the layers' first calls."""
     notable = {layer: gap for layer in called if not layer.untrained and (gap := layer.gap()) > NOTABLE_GAP}
     tolerated = STANDS_OUT * sample.background if sample.flaw else 0.0
-    gaps = {layer: gap for layer, gap in notable.items() if layer.raw_gap() > tolerated}
+    gaps = {layer: gap for layer, gap in notable.items() if layer.raw_gap() > tolerated and not sample.usual}
     findings = list(_causes(called, gaps)) if gaps else []
     if notable and not gaps:
         message = (
@@ -49,13 +48,16 @@ def mismatch_findings(called: list[LayerState], sample: Sample, corrector: Corre
         )
         findings.append(Finding(next(iter(notable)).name, "narrow-sample", message))
     shifted = bool(findings) and findings[0].kind == "shifted-input"
-    fit = corrector.scale_and_offset(max(tolerated, NOTABLE_GAP)) if shifted else None
+    # On batch statistics the input's scale does not reach later layers, so gaps there have another cause.
+    deeper = shifted and not sample.flaw and any(gaps.get(layer, 0) > gaps[called[0]] / 2 for layer in called[1:])
+    fit = corrector.scale_and_offset(max(tolerated, NOTABLE_GAP), bool(sample.flaw)) if shifted and not deeper else None
     correction = None if fit is None else fit.correction
-    if (gain := corrector.gain_from_flipping(correction)) is not None:
-        correction = dataclasses.replace(correction or Correction(), flip=True)
+    if (flip := corrector.flipped(correction)) is not None:
+        correction, gain = flip
         message = (
             f"With the input's channels reversed, the layers' gaps are {1 - math.exp(-gain):.0%} smaller. It may be "
-            "BGR, as from OpenCV, where training's was RGB, or the reverse. Score the model on x.flip(1)."
+            "BGR, as from OpenCV, where training's was RGB, or the reverse. "
+            "Reverse them as the image is read, and compare scores."
         )
         findings.append(
             Finding(called[0].name, "channel-order", message, gain > CLEAR_GAIN, gain, correction=correction)
@@ -65,6 +67,6 @@ def mismatch_findings(called: list[LayerState], sample: Sample, corrector: Corre
         findings[0] = findings[0]._replace(
             message=f"{findings[0].message} {advice if fit is None else fit.advice}",
             correction=correction,
-            recalibrate=correction is None,
+            recalibrate=fit is None or (fit.free and not sample.flaw),
         )
     return findings

@@ -101,7 +101,7 @@ class Probe(NamedTuple):
 
     def run(self, model: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
         def prepared(value: Any) -> Any:
-            return change(value.clone()) if value is self.x else _fresh(value)
+            return change(_fresh(value)) if value is self.x else _fresh(value)
 
         model(*map(prepared, self.arguments), **{name: prepared(value) for name, value in self.keywords.items()})
 

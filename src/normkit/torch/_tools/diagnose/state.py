@@ -80,6 +80,14 @@ class LayerState:
         noise *= (1 if self.evidence.spatial else 2) * (1 + 6 / math.sqrt(len(self.mean)))
         return math.sqrt(max(self.raw_gap() ** 2 - noise, 0))
 
+    def deviation(self) -> float:
+        """The root mean square of eval mode's normalized values. It is near 1 for any part of the training data."""
+        data = self.evidence.moments.get(Run.EVAL)
+        if data is None:
+            return math.inf
+        shift, log_ratio = self.differences(data)
+        return self.typical(shift.square() + (2 * log_ratio).exp(), data)
+
     def effective_rank(self) -> float:
         """The number of directions in which the samples differ here: the participation ratio of their covariance."""
         if self.fed is None or not self.sound or self.evidence.spread is None:

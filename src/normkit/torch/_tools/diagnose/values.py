@@ -161,7 +161,7 @@ def _non_finite(model: nn.Module, names: Mapping[Any, str], seen: dict[Any, Valu
             fix = "Check the data." if cause is None else f"{weights.pop(cause)}. {diverged}"
             yield Finding(name, "non-finite", f"Its input holds NaN or infinity. {fix}", serious=True)
         elif values.non_finite_output and name not in weights and not values.overflows_inside:
-            message = "Its input is finite, and its output is not. Check that eps is above 0, and that the type is wide enough."
+            message = "Its input is finite, and its output is not. Check its eps, and the width of its type."
             yield Finding(name, "non-finite", message, serious=True)
         if values.non_finite_input or values.non_finite_output or name in weights:
             break

@@ -44,7 +44,7 @@ def stored(layer: Any) -> Running:
     """In float32 for a converted 16-bit layer, which can widen its buffers."""
     mean, variance = layer.running_mean, layer.running_var
     if half.PRECISE in layer.__dict__ and mean.dtype.itemsize < 4:
-        return Running(*(values.float() for values in half.for_call(layer, mean, variance)))
+        mean, variance = (values.float() for values in half.for_call(layer, mean, variance))
     return Running(mean, variance)
 
 
