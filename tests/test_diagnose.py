@@ -3,12 +3,16 @@
 import copy
 import functools
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
 import timm
 import torch
+import torchvision
 from click.testing import CliRunner
 from PIL import Image
 from processes import python
@@ -158,6 +162,109 @@ def test_shifted_inputs_of_a_pretrained_resnet():
     assert not nk.diagnose(nk.recalibrate(model, shifted), shifted).serious
 
 
+@pytest.mark.slow
+def test_the_benchmark_of_advice():
+    script = Path(__file__).parents[1] / "benchmarks" / "advice.py"
+    pytest.importorskip("ultralytics")
+    result = subprocess.run([sys.executable, script, "resnet18.a1_in1k", "digits"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_narrow_or_small_sample_gets_no_advice_to_recalibrate():
+    (finding,) = nk.diagnose(trained(), X[LABELS == 1].split(64)).findings
+    assert (finding.kind, finding.serious, finding.recalibrate) == ("narrow-sample", False, False)
+    model = trained()
+    model[7].running_var *= 30
+    for batches, advised in (([X[:16]], False), (BATCHES, True)):
+        (finding,) = nk.diagnose(model, batches).findings
+        assert (finding.layer, finding.recalibrate, "nk.recalibrate" in finding.message) == ("7", advised, advised)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [(lambda x: x * 255, "in 0..255"), (lambda x: x * 2 - 1, "in -1..1"), (lambda x: x * 0.3 + 0.6, "0.60 to 0.90")],
+)
+def test_the_correction_undoes_a_known_mistake(spoil, words):
+    (finding,) = nk.diagnose(trained(), list(map(spoil, BATCHES[:4]))).findings
+    assert words in finding.message and not finding.recalibrate
+    torch.testing.assert_close(finding.correction(spoil(X)), X)
+
+
+def test_any_other_scale_and_offset_are_fitted():
+    (finding,) = nk.diagnose(trained(), [batch * 7 - 20 for batch in BATCHES[:4]]).findings
+    assert (finding.correction(X * 7 - 20) - X).abs().max() < 0.05
+
+
+def test_reversed_colours():
+    x = sample_photographs(64, 16)
+    model = nk.recalibrate(nn.Sequential(nn.Conv2d(3, 16, 3, bias=False), nn.BatchNorm2d(16)), [x])
+    standard = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    bgr = ((x * standard[1] + standard[0]).flip(1) - standard[0]) / standard[1]
+    (finding,) = (finding for finding in nk.diagnose(model, [bgr]).findings if finding.kind == "channel-order")
+    torch.testing.assert_close(finding.correction(bgr), x)
+    assert found(model, [x]) == []
+
+
+class HandwrittenRMSNorm(nn.Module):
+    def __init__(self, size, eps=1e-6):
+        super().__init__()
+        self.weight, self.variance_epsilon = nn.Parameter(torch.ones(size)), eps
+
+    def forward(self, x):
+        return self.weight * x * (x.square().mean(-1, keepdim=True) + self.variance_epsilon).rsqrt()
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.LayerNorm, nk.RMSNorm, HandwrittenRMSNorm, lambda size, eps: nn.GroupNorm(2, size, eps)]
+)
+def test_norms_without_running_statistics(norm):
+    def model():
+        return nn.Sequential(nn.Identity(), norm(16, 1e-5), nn.Linear(16, 16), norm(16, 1e-5))
+
+    x, spoiled = torch.randn(32, 16), model()
+    assert nk.diagnose(model(), [x]).summary == "No findings. Norm layers checked: 2, against data: 2."
+    assert found(model(), [x * 1e-4]) == [("1", "large-eps")]
+    assert found(model(), [x * torch.tensor([500.0] + [1] * 15)]) == [("1", "outlier-channels")]
+    assert found(model(), [x / 0]) == [("1", "non-finite")]
+    assert found(model().half(), [(x * 1e5).half()]) == [("1", "overflow")]
+    spoiled[2].weight.data[0, 0] = torch.nan
+    assert (found(spoiled, [x]), found(spoiled, None)) == ([("3", "non-finite")], [("2", "non-finite")])
+    assert "2.weight has 1 NaN" in nk.diagnose(spoiled, [x]).findings[0].message
+
+
+def test_squares_that_overflow_in_a_handwritten_norm():
+    x = (torch.randn(8, 16) * 300).half()
+    assert found(HandwrittenRMSNorm(16).half(), [x]) == [("", "overflow")]
+    assert found(nn.RMSNorm(16).half(), [x]) == []
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, nk.convert], ids=["plain", "converted"])
+def test_frozen_classes(prepare):
+    model = trained()
+    for place in (1, 4, 7):
+        frozen = torchvision.ops.FrozenBatchNorm2d(model[place].num_features)
+        frozen.load_state_dict(model[place].state_dict())
+        model[place] = frozen
+    assert found(prepare(model), BATCHES[:4]) == []
+    model[4].running_var *= 9
+    (finding,) = nk.diagnose(model, BATCHES[:4]).findings
+    assert (finding.layer, finding.kind, finding.recalibrate) == ("4", "stale-statistics", False)
+
+
+def test_what_was_not_checked_is_said():
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+    model[0].spare = nn.LayerNorm(4)
+    reports = [nk.diagnose(model, [torch.randn(8, 4)]), nk.diagnose(model, None), nk.diagnose(nn.Linear(4, 4), None)]
+    assert list(reports[0].unchecked) == ["0.spare"] and "'0.spare'" in str(reports[0])
+    assert not any("No findings" in str(report) for report in reports)
+
+
+@pytest.mark.parametrize("batch", [{"image": X[:4], "label": LABELS[:4]}, X[:4].numpy(), (LABELS[:4], X[:4])])
+def test_unreadable_batches_point_to_forward(batch):
+    with pytest.raises((TypeError, RuntimeError), match="forward="):
+        nk.diagnose(network(), [batch])
+
+
 def diagnose(*arguments):
     return CliRunner().invoke(normkit, ["diagnose", *map(str, arguments)])
 
@@ -191,7 +298,7 @@ def test_arrays_and_folders_as_people_keep_them(tmp_path):
         (folder / stray).write_text("not an image")
     common = (MODEL, "--weights", tmp_path / "w.pt", "--size=8", "--data")
     for data in (tmp_path / "good.npy", folder):
-        assert diagnose(*common, data).stdout.startswith("No findings. BatchNorm layers checked: 4, against data: 4")
+        assert diagnose(*common, data).stdout.startswith("No findings. Norm layers checked: 4, against data: 4")
     result = diagnose(*common, tmp_path / "raw.npy", "--html", tmp_path / "report.html")
     assert result.exit_code == 3 and "shifted-input" in result.stdout and (tmp_path / "report.html").exists()
 

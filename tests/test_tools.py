@@ -110,6 +110,81 @@ def test_a_failed_recalibration_leaves_the_model_as_it_was(prepare):
         ]
 
 
+def two_layers():
+    return nn.Sequential(nn.BatchNorm1d(2), nn.Sequential(nn.BatchNorm1d(2))).double()
+
+
+@plain_or_converted
+def test_recalibrate_chosen_layers(prepare):
+    model, x, reports = prepare(two_layers()), images(50, 2) + 5, []
+    nk.recalibrate(model, [x], layers=["1"], report=reports.append)
+    assert not model[0].running_mean.any() and list(reports[0].changed) == ["1.0"]
+    assert_near(model[1][0].running_mean, model[0].eval()(x).mean(0), 1e-10)
+    nk.freeze(model[0])
+    for options, message in [
+        ({"layers": "1.1"}, "did you mean '1.0'"),
+        ({"layers": model[0]}, "frozen"),
+        ({"layers": []}, "empty"),
+        ({"prior": -1}, "weight of the old"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            nk.recalibrate(model, [x], **options)
+
+
+def test_the_prior_counts_in_samples():
+    layer, x = nn.BatchNorm1d(2).double(), images(10, 2, 7) + 4
+    nk.recalibrate(layer, x.split(3), prior=30)
+    mean, variance = x.mean((0, 2)), x.var((0, 2))
+    assert_near(layer.running_mean, mean / 4, 1e-10)
+    assert_near(layer.running_var, 3 / 4 + variance / 4 + 3 / 16 * mean**2, 1e-10)
+
+
+def test_new_statistics_stay_only_if_they_score_better():
+    model, x = two_layers(), images(50, 2) + 5
+    before, scores = copy.deepcopy(model.state_dict()), iter([1.0])
+    with pytest.warns(UserWarning, match="changed 0 layers. The old statistics score"):
+        nk.recalibrate(model, [x], score=lambda model: model(x).mean())
+    with pytest.raises(StopIteration):
+        nk.recalibrate(model, [x], score=lambda model: next(scores))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert nk.recalibrate(model, [x], score=lambda model: -model(x).mean()) is model and model.training
+    assert_near(model[0].running_mean, x.mean(0), 1e-10)
+
+
+@plain_or_converted
+@pytest.mark.parametrize("batched", [True, False])
+def test_instance_norm_with_running_statistics(prepare, batched):
+    model = prepare(nn.Sequential(nn.InstanceNorm1d(3, track_running_stats=True)).double())
+    x = images(7, 3, 9) + images(7, 3, 1) * 5
+    nk.freeze(nk.recalibrate(model, x.split(4) if batched else list(x))).train()(x + 9)
+    assert_near(model[0].running_mean, x.mean((0, 2)), 1e-10)
+    assert_near(model[0].running_var, x.var(2).mean(0), 1e-10)
+    assert [finding.kind for finding in nk.diagnose(model, [x * 9]).findings] == ["shifted-input"]
+
+
+def test_a_variance_past_float16_is_kept():
+    model, x = nk.convert(nn.Sequential(nn.BatchNorm1d(2))).half(), (torch.randn(64, 2) * 1000).half()
+    scores = iter([1, 0])
+    nk.recalibrate(model, [x], score=lambda model: next(scores), report=str)
+    assert model[0].running_var.dtype == torch.float16 and model[0].running_var.tolist() == [1, 1]
+    assert_near(nk.recalibrate(model, [x])[0].running_var, x.float().var(0), 1e-6)
+    with pytest.warns(UserWarning, match="type cannot hold"):
+        nk.recalibrate(nn.BatchNorm1d(2).half(), [x])
+
+
+def test_a_tool_that_does_nothing_says_so():
+    linear, x = nn.Linear(2, 2), torch.randn(4, 2)
+    for call, message in [
+        (lambda: nk.recalibrate(Deep().double(), [images()]), "'unused': no batch reached it"),
+        (lambda: nk.recalibrate(linear, [x]), "no layer with running statistics"),
+        (lambda: nk.freeze(linear), "no layer with running statistics"),
+        (lambda: nk.fold(linear, x), "no BatchNorm"),
+        (lambda: nk.masked(linear, print).__enter__(), "no mask is applied"),
+    ]:
+        with pytest.warns(UserWarning, match=message):
+            call()
+
+
 def test_padding_stays_out_of_wav2vec2_conformer():
     from transformers import Wav2Vec2ConformerConfig, Wav2Vec2ConformerModel
 
@@ -191,14 +266,23 @@ def norms_in(model):
         (lambda: (nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4)), (4, 4), 1),
         (lambda: (nn.Conv1d(4, 4, 1), nn.ReLU(inplace=True), nn.BatchNorm1d(4)), (2, 4, 4), 1),
         (lambda: (nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4, track_running_stats=False)), (2, 4, 4), 1),
+        (lambda: (nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 6, bias=False)), (2, 4), 0),
+        (lambda: (nn.BatchNorm2d(4), nn.Conv2d(4, 6, 2, 2, groups=2), nn.BatchNorm2d(6)), (2, 4, 4, 4), 0),
+        (lambda: (nn.BatchNorm1d(4), nn.Conv1d(4, 6, 3, padding=1, padding_mode="reflect")), (2, 4, 5), 0),
+        (lambda: (nn.BatchNorm1d(4), nn.Conv1d(4, 6, 3, padding="same")), (2, 4, 5), 1),
+        (lambda: (nn.BatchNorm1d(4), nn.ConvTranspose1d(4, 6, 3)), (2, 4, 5), 1),
+        (lambda: (nn.BatchNorm1d(4), nn.Linear(4, 4)), (2, 4, 4), 1),
+        (lambda: (nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Linear(4, 4)), (2, 4), 1),
+        (lambda: (timm.layers.BatchNormAct2d(4), nn.Conv2d(4, 4, 1)), (2, 4, 3, 3), 1),
         (lambda: (nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), nn.BatchNorm1d(4)), (2, 4), 1),
     ],
 )
 def test_fold_layers(prepare, layers, shape, left):
     model = prepare(randomized(nn.Sequential(*layers()).double()))
     before = copy.deepcopy(model.state_dict())
-    folded = nk.fold(model, images(*shape))
-    assert norms_in(folded) == left and model.training and not folded.training
+    reports = []
+    folded = nk.fold(model, images(*shape), report=reports.append)
+    assert norms_in(folded) == len(reports[0].left) == left and model.training and not folded.training
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     x = images(*shape)
     assert_near(folded(x), model.eval()(x), 1e-10)
@@ -235,9 +319,26 @@ def statistics_read(self, x):
 )
 def test_fold_leaves_unsafe_pairs(forward):
     model = randomized(type("Custom", (Block,), {"forward": forward})().double()).eval()
-    folded, x = nk.fold(model, images()), images()
+    with pytest.warns(UserWarning, match="'bn'.*: before it, (other code|one of the two)"):
+        folded, x = nk.fold(model, images()), images()
     assert isinstance(folded.bn, nn.BatchNorm2d)
     torch.testing.assert_close(folded(x), model(x))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_folded_linear_layer_refuses_another_rank(order):
+    model, x = randomized(nn.Sequential(*[nn.Linear(4, 4), nn.BatchNorm1d(4)][::order]).double()).eval(), images(3, 4)
+    folded = nk.fold(model, x)
+    torch.testing.assert_close(torch.fx.symbolic_trace(folded)(x), model(x))
+    with pytest.raises(ValueError, match="folded for inputs with 2 axes"):
+        folded(images(3, 4, 4))
+
+
+def test_folding_what_is_left_of_a_norm_changes_nothing():
+    model = randomized(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)).double())
+    folded, x = nk.fold(model, images()), images()
+    assert list(folded.state_dict()) == ["0.weight", "0.bias"]
+    torch.testing.assert_close(nn.utils.fuse_conv_bn_eval(*folded)(x), model.eval()(x))
 
 
 def test_fold_keeps_what_the_call_fused():

@@ -58,7 +58,9 @@ def network(setting: Setting, data: Data) -> nn.Sequential:
             model.append(nn.AvgPool2d(2))
             height, width = height // 2, width // 2
     model.extend([nn.Flatten(), nn.Linear(WIDTH * height * width, data.classes)])
-    return nk.convert(model, ghost_size=setting.ghost_size).to(memory_format=torch.channels_last)
+    if setting.method in NORMS:
+        nk.convert(model, ghost_size=setting.ghost_size)
+    return model.to(memory_format=torch.channels_last)
 
 
 def _scaled(method: str, x: Tensor, training: Tensor) -> Tensor:

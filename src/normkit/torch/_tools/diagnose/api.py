@@ -69,6 +69,8 @@ def diagnose(
     findings = [finding for state in states.values() for finding in layer_findings(state)]
     findings += mismatch_findings(called, sample, Corrector(observer, states))
     findings += value_findings(model, names, observer.values.seen)
+    if any(finding.kind == "shifted-input" and finding.serious for finding in findings):
+        findings = [f for f in findings if f.serious or f.kind not in ("overflow", "outlier-channels")]  # its effects
     by_name = {state.name: state for state in states.values()}
     findings = [_with_advice(f, by_name[f.layer], sample) if f.recalibrate else f for f in findings]
     findings.sort(key=lambda finding: (not finding.serious, KINDS.index(finding.kind), -finding.size))

@@ -14,11 +14,11 @@ from normkit.torch._tools.diagnose.state import LayerState
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 GROSS_GAP = 2  # from here, even a fit to a narrow sample is nearer the truth than no correction
-# A gain is the mean over layers of the log of the gap's fall. Reversing colours barely moves any one layer.
-SLIGHT_GAIN = 0.02
+# A gain is the mean over layers of the log of the gap's fall. On a narrow sample it is only a few percent.
+SLIGHT_GAIN = 0.03
 CLEAR_GAIN = 0.3
-AGREEING_SHARE = 0.6  # of the layers, for a slight gain
-FEWEST_LAYERS = 8  # for a slight gain
+# The first norm follows the sample's own tint, and the late ones its subjects. These tell of colour.
+COLOUR_LAYERS = 6
 
 
 class Convention(NamedTuple):
@@ -168,23 +168,26 @@ class Corrector:
 
     def flipped(self, correction: Correction | None) -> tuple[Correction, float] | None:
         """`correction` with the colours reversed, and its gain. None unless the statistics favour that."""
-        judges = [
-            layer for layer in self.observer.probed if self.states[layer].sound and not self.states[layer].untrained
-        ]
+        trained = [m for m in self.observer.probed if self.states[m].sound and not self.states[m].untrained]
+        deep = len(trained) > COLOUR_LAYERS
+        judges = trained[1 : 1 + COLOUR_LAYERS] if deep else trained
         if not (self.coloured and judges):
             return None
-        given = self.observer.probed if correction is None else self.observer.trial(correction)
+        given = self.observer.probed if correction is None else self.observer.trial(correction, judges[-1])
         correction, flip = correction or Correction(), Correction(flip=True)
         if self._seems_standardized(correction):  # images are read, in either order, before they are standardized
             flip = IMAGENET.to(PLAIN).then(flip).then(PLAIN.to(IMAGENET))
-        flipped = self.observer.trial(correction.then(flip))
-        # The floor keeps layers that fit either way from deciding.
-        gains = [
-            math.log(math.hypot(0.05, self.states[layer].gap_to(given[layer])))
-            - math.log(math.hypot(0.05, self.states[layer].gap_to(flipped[layer])))
-            for layer in judges
-            if layer in given and layer in flipped
-        ]
+        flipped = self.observer.trial(correction.then(flip), judges[-1])
+        gains, closer = [], []
+        for layer in (layer for layer in judges if layer in given and layer in flipped):
+            state = self.states[layer]
+            if (live := state.weights(given[layer]) > 0).any():
+                before, after = (torch.stack(state.differences(fed[layer]))[:, live] for fed in (given, flipped))
+                # The floor keeps layers that fit either way from deciding.
+                gaps = [math.hypot(0.02, each.norm(dim=0).mean()) for each in (before, after)]
+                gains.append(math.log(gaps[0] / gaps[1]))
+                closer.append(float((before[0].abs() - after[0].abs()).sign().mean()))
         gain = statistics.fmean(gains or [0])
-        agreed = len(gains) >= FEWEST_LAYERS and sum(each > 0 for each in gains) >= AGREEING_SHARE * len(gains)
-        return (correction.then(flip), gain) if gain > (SLIGHT_GAIN if agreed else CLEAR_GAIN) else None
+        return (
+            (correction.then(flip), gain) if gain > (SLIGHT_GAIN if deep and sum(closer) > 0 else CLEAR_GAIN) else None
+        )
