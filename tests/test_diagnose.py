@@ -251,6 +251,20 @@ def test_frozen_classes(prepare):
     assert (finding.layer, finding.kind, finding.recalibrate) == ("4", "stale-statistics", False)
 
 
+def test_masked_padding_is_no_fault():
+    model, x = nk.convert(nn.Sequential(nn.GroupNorm(2, 4))), torch.randn(8, 4, 9)
+    x[..., 6:] = torch.nan
+    with nk.masked(model, lambda name, x: (torch.arange(9) < 6).expand(8, 9)):
+        assert found(model, [x]) == []
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_norm_is_named_as_out_of_reach():
+    model, x, reports = nn.Sequential(torch.jit.script(nn.BatchNorm1d(4)), nn.BatchNorm1d(4)), torch.randn(8, 4), []
+    nk.recalibrate(model, [x], report=reports.append)
+    assert list(reports[0].left) == list(nk.diagnose(model, [x]).unchecked) == ["0"]
+
+
 def test_what_was_not_checked_is_said():
     model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
     model[0].spare = nn.LayerNorm(4)

@@ -4,6 +4,7 @@ import warnings
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from normkit.torch._compat import patches, private
 from normkit.torch._convert.explain import looks_like_a_norm
@@ -34,10 +35,19 @@ def is_frozen(module: nn.Module) -> bool:
     return isinstance(module.__dict__.get("train"), Frozen)
 
 
+def is_any_norm(module: nn.Module) -> bool:
+    """A scripted module's class has no forward to read."""
+    return "Norm" in module.original_name if isinstance(module, ScriptModule) else looks_like_a_norm(module)
+
+
+def is_of_frozen_class(module: nn.Module) -> bool:
+    return not isinstance(module, ScriptModule) and is_frozen_class(type(module))
+
+
 def has_statistics(module: nn.Module) -> bool:
     """Whether it is a norm of any class with a running mean and variance."""
     held = all(isinstance(getattr(module, name, None), Tensor) for name in ("running_mean", "running_var"))
-    return held and looks_like_a_norm(module)
+    return held and is_any_norm(module)
 
 
 def tracks_statistics(module: nn.Module) -> bool:
@@ -74,7 +84,7 @@ def freeze(module: Model, affine: bool = True) -> Model:
             cause = "keeps no running statistics" if layer.running_mean is None else "has not seen a batch yet"
             raise ValueError(f"cannot freeze layer {name!r}, which {cause}; freeze the other submodules one by one")
     others = {name: layer for name, layer in module.named_modules() if name not in layers and has_statistics(layer)}
-    if foreign := [name for name, layer in others.items() if not is_frozen_class(type(layer))]:
+    if foreign := [name for name, layer in others.items() if not is_of_frozen_class(layer)]:
         message = f"freeze left {foreign}, which are not PyTorch's norms; call eval() on them after each train()"
         warnings.warn(f"normkit: {message}", stacklevel=2)
     elif not (layers or others):

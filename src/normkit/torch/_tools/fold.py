@@ -137,7 +137,7 @@ def fold(model: Model, example_input: Any, *, report: Callable[[FoldReport], obj
     names = {module: name for name, module in folded.named_modules()}
     norms = [module for module in names if isinstance(module, private.BatchNormBase) or has_statistics(module)]
     # The search must see each module being called.
-    blocks = [module for module in names if not is_known_norm(module) and install.conversion_of(module)]
+    blocks = [module for module in names if install.conversion_of(module) and not is_known_norm(module)]
     for module in blocks:
         install.uninstall(module)
     with torch.no_grad():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from normkit.torch._compat import private
 from normkit.torch._convert import frozen_classes, install, known, layers
+from normkit.torch._convert.freezing import is_of_frozen_class
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 LINEAR = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear, *_TRANSPOSED)
@@ -34,7 +35,7 @@ def why_not_foldable(norm: nn.Module) -> str | None:
     if _is_wrapped(norm):
         return "it has hooks, or a wrapper around its forward"
     if not isinstance(norm, private.BatchNormBase):
-        return None if frozen_classes.is_frozen_class(kind) else "it is not PyTorch's BatchNorm, or a frozen one"
+        return None if is_of_frozen_class(norm) else "it is not PyTorch's BatchNorm, or a frozen one"
     if norm.running_mean is None:
         return "it keeps no running statistics"
     if layers.has_own_forward(kind) and not known.applies_activation(kind):

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from normkit.torch._convert.explain import looks_like_a_norm
-from normkit.torch._convert.freezing import has_statistics
+from normkit.torch._convert.freezing import has_statistics, is_any_norm
 from normkit.torch._run.checks import check_module
 from normkit.torch._tools.batches import Forward, check_batches, check_initialized, feed, unwrapped
 from normkit.torch._tools.diagnose.checks import layer_findings
@@ -56,7 +55,7 @@ def diagnose(
     check_module(model)
     check_batches(batches)
     check_initialized(model)
-    names = {layer: name for name, layer in model.named_modules() if looks_like_a_norm(layer)}
+    names = {layer: name for name, layer in model.named_modules() if is_any_norm(layer)}
     observer = Observer(unwrapped(model), list(names))
     if batches is not None:
         with tqdm(batches, "diagnose", leave=False, disable=None if progress is None else not progress) as shown:

@@ -55,8 +55,8 @@ def mismatch_findings(called: list[LayerState], sample: Sample, corrector: Corre
     if (flip := corrector.flipped(correction)) is not None:
         correction, gain = flip
         message = (
-            f"With the input's channels reversed, the early layers' gaps are {1 - math.exp(-gain):.0%} smaller. It may be "
-            "BGR, as from OpenCV, where training's was RGB, or the reverse. "
+            f"With the input's channels reversed, the early layers' gaps are {1 - math.exp(-gain):.0%} smaller. It "
+            "may be BGR, as from OpenCV, where training's was RGB, or the reverse. "
             "Reverse them as the image is read, and compare scores."
         )
         findings.append(

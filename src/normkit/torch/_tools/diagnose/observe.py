@@ -22,7 +22,7 @@ from normkit._core.formulas import Moments
 from normkit.torch._compat import private
 from normkit.torch._convert import known
 from normkit.torch._convert.freezing import has_statistics, tracks_statistics
-from normkit.torch._modules.calls import family_of
+from normkit.torch._modules.calls import kind_of
 from normkit.torch._run.checks import check_call
 from normkit.torch._run.dispatch import normalize
 from normkit.torch._run.plain import with_channel_axis
@@ -86,6 +86,13 @@ class Evidence:
 
 def has_usable_statistics(layer: Any) -> bool:
     return bool(layer.running_mean.isfinite().all() and (layer.running_var.isfinite() & (layer.running_var >= 0)).all())
+
+
+def _mask_of(layer: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor | None:
+    if kind_of(layer) not in ("batch", "instance", "group"):
+        return None
+    mask = keywords.get("mask")
+    return layer._mask_for(x) if mask is None and layer._mask_for is not None else mask
 
 
 class Probe(NamedTuple):
@@ -164,7 +171,7 @@ class Observer(TorchFunctionMode):
             return None
         with private.outside_function_modes():
             if self.run is Run.EVAL:
-                self.values.record_input(layer, x, keywords.get("mask") if family_of(layer) else None)
+                self.values.record_input(layer, x, _mask_of(layer, x, keywords))
             if layer not in self.usable or x.shape[1:2] != (layer.running_mean.numel(),):
                 return None
             batch = self._record(layer, x, None)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from normkit._core.formulas import Moments
-from normkit.torch._convert.freezing import is_frozen, tracks_statistics
-from normkit.torch._convert.frozen_classes import is_frozen_class
+from normkit.torch._convert.freezing import is_frozen, is_of_frozen_class, tracks_statistics
 from normkit.torch._tools.diagnose.observe import Evidence, Run, has_usable_statistics
 from normkit.torch._tools.diagnose.values import eps_of
 from normkit.torch._tools.moments import differences, is_instance_norm
@@ -33,7 +32,7 @@ class LayerState:
         self.mean, self.variance = _plain(like, 0, like), _plain(layer.running_var, 1, like)
         self.gamma = _plain(getattr(layer, "weight", None), 1, like)
         self.beta = _plain(getattr(layer, "bias", None), 0, like)
-        self.frozen = is_frozen(layer) or is_frozen_class(type(layer))
+        self.frozen = is_frozen(layer) or is_of_frozen_class(layer)
         self.recalibratable = tracks_statistics(layer) and not self.frozen
         self.momentum = layer.momentum if tracks_statistics(layer) else 0.0
         self.per_instance = is_instance_norm(layer)

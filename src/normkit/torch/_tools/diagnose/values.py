@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from normkit.torch._compat import private
-from normkit.torch._convert import frozen_classes
 from normkit.torch._convert.explain import is_known_norm
-from normkit.torch._convert.freezing import has_statistics
+from normkit.torch._convert.freezing import has_statistics, is_of_frozen_class
 from normkit.torch._run.plain import with_channel_axis
 from normkit.torch._tools import merging
 from normkit.torch._tools.batches import tensors_in
@@ -31,7 +30,7 @@ def first_tensor(value: Any) -> Tensor | None:
 
 
 def eps_of(layer: Any) -> float | None:
-    if frozen_classes.is_frozen_class(type(layer)):
+    if is_of_frozen_class(layer):
         return merging.eps_of(layer)
     given = (getattr(layer, name, None) for name in ("eps", "variance_epsilon", "epsilon"))
     return next((float(eps) for eps in given if isinstance(eps, numbers.Real)), None)

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from normkit._core.formulas import Moments
-from normkit.torch._convert.freezing import has_statistics, is_frozen, tracks_statistics
-from normkit.torch._convert.frozen_classes import is_frozen_class
+from normkit.torch._convert.freezing import has_statistics, is_frozen, is_of_frozen_class, tracks_statistics
 from normkit.torch._modules import half
 from normkit.torch._run.checks import check_module
 from normkit.torch._tools import remarks
@@ -56,7 +55,7 @@ class RecalibrationReport(NamedTuple):
 
 
 def _why_skipped(layer: nn.Module) -> str | None:
-    if is_frozen(layer) or is_frozen_class(type(layer)):
+    if is_frozen(layer) or is_of_frozen_class(layer):
         return _FROZEN
     return None if tracks_statistics(layer) else "it is not PyTorch's BatchNorm or InstanceNorm"
 
