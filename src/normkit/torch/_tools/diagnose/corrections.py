@@ -10,7 +10,7 @@ from torch import Tensor
 from normkit._core.formulas import Moments
 from normkit.torch._tools.diagnose.finding import Correction
 from normkit.torch._tools.diagnose.observe import Observer
-from normkit.torch._tools.diagnose.state import LayerState
+from normkit.torch._tools.diagnose.state import SERIOUS_GAP, LayerState
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 GROSS_GAP = 2  # from here, even a fit to a narrow sample is nearer the truth than no correction
@@ -87,7 +87,7 @@ class Corrector:
 
     def _seems_standardized(self, correction: Correction) -> bool:
         """Whether corrected inputs pass -1..1, and are pixels in 0..1 with ImageNet's standardization undone."""
-        if not self.coloured or all(correction(x).abs().max() <= 1 for x in self.inputs):
+        if not self.coloured or all(correction(x).abs().max() < 1.05 for x in self.inputs):
             return False
         return all((correction.then(IMAGENET.to(PLAIN))(x.float()) - 0.5).abs().max() < 0.52 for x in self.inputs)
 
@@ -162,9 +162,11 @@ class Corrector:
         around = IMAGENET if self._seems_standardized(Correction()) else PLAIN
         fitted = self._fitted(around)
         usual = sorted(self._conventional(), key=lambda fit: fit.gap)[:1] + self._stretched(around)
-        fits = sorted((fit for fit in usual if fit.gap <= fitted.gap + tolerated / 2), key=lambda fit: fit.gap)
-        fits += [fitted] if before > GROSS_GAP or not narrow else []
-        return next((fit for fit in fits if fit.gap < min(tolerated, 0.75 * before)), None)
+        # The right convention leaves what is peculiar to a narrow sample, which the free fit hides.
+        limit = max(tolerated, min(before / 3, SERIOUS_GAP)) if narrow else min(tolerated, fitted.gap + tolerated / 2)
+        fits = sorted((fit for fit in usual if fit.gap < limit), key=lambda fit: fit.gap)
+        fits += [fitted] if fitted.gap < tolerated and (before > GROSS_GAP or not narrow) else []
+        return next((fit for fit in fits if fit.gap < 0.75 * before), None)
 
     def flipped(self, correction: Correction | None) -> tuple[Correction, float] | None:
         """`correction` with the colours reversed, and its gain. None unless the statistics favour that."""

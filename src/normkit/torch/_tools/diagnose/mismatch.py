@@ -9,6 +9,7 @@ from normkit.torch._tools.diagnose.sample import Sample
 from normkit.torch._tools.diagnose.state import NOTABLE_GAP, SERIOUS_GAP, LayerState
 
 STANDS_OUT = 3  # times the background, for a gap that a narrow sample does not explain
+UNUSUAL = 1.5  # a later layer's deviation, or its inverse, that no choice of samples explains
 
 
 def _causes(called: list[LayerState], gaps: dict[LayerState, float]) -> Iterator[Finding]:
@@ -39,7 +40,12 @@ def mismatch_findings(called: list[LayerState], sample: Sample, corrector: Corre
     """`called` is in the order of the layers' first calls."""
     notable = {layer: gap for layer in called if not layer.untrained and (gap := layer.gap()) > NOTABLE_GAP}
     tolerated = STANDS_OUT * sample.background if sample.flaw else 0.0
-    gaps = {layer: gap for layer, gap in notable.items() if layer.raw_gap() > tolerated and not sample.usual}
+
+    def stands_out(layer: LayerState) -> bool:
+        unusual = layer is called[0] or not sample.flaw or not 1 / UNUSUAL < layer.deviation() < UNUSUAL
+        return unusual and layer.raw_gap() > tolerated and not sample.usual
+
+    gaps = {layer: gap for layer, gap in notable.items() if stands_out(layer)}
     findings = list(_causes(called, gaps)) if gaps else []
     if notable and not gaps:
         message = (
