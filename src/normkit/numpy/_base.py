@@ -13,6 +13,7 @@ from normkit._core.settings import Norm
 from normkit._core.shape_checks import check_mask_shape, check_trailing_shape, check_values_per_statistic
 from normkit.numpy import _modulation
 from normkit.numpy._modulation import AllGradients, Backward
+from normkit.numpy._naming import Naming
 
 # Attribute, PyTorch's key for it, and its starting value.
 _STATE = {
@@ -75,7 +76,7 @@ def _of_nothing(call: Call[np.ndarray]) -> Backward:
     return lambda dy, dtotal: AllGradients(found, zeros, zeros, zeros)
 
 
-class Layer:
+class Layer(Naming):
     """A normalization layer. See `forward` and `backward`."""
 
     gamma: Any
