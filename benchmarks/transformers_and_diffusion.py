@@ -2,25 +2,39 @@
 
 import copy
 import functools
+import importlib.util
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
 from networks import converted, step
 from report import DEVICE, run_sections, show
 from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import normkit.torch as nk
 from normkit._cli.bench import saved_bytes
 from normkit._cli.timing import race
 
 
+class LlamaStyleRMSNorm(nn.Module):
+    """The arithmetic of Llama's, so that the layers can be timed without transformers."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.variance_epsilon = nn.Parameter(torch.ones(width)), 1e-6
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        return self.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.variance_epsilon)).to(
+            x.dtype
+        )
+
+
 class Norm(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm = LlamaRMSNorm(width)
+        self.norm = LlamaStyleRMSNorm(width)
 
     def forward(self, x: Tensor, other: Tensor, scale: Tensor) -> Tensor:
         return self.norm(x)
@@ -49,31 +63,71 @@ def _pass(forward: Callable[..., Any], leaves: list[Tensor], inputs: list[Tensor
     torch.autograd.grad(outputs, [*leaves, *inputs], [dy] * len(outputs), allow_unused=True)
 
 
+def _liger() -> dict[str, Callable[..., Any]]:
+    """Each takes (norm, x, other)."""
+    if DEVICE.type != "cuda" or not importlib.util.find_spec("liger_kernel"):
+        return {}
+    from liger_kernel.transformers import functional
+
+    def with_sum(norm: Any, x: Tensor, other: Tensor) -> Any:
+        return functional.liger_fused_add_rms_norm(x, other, norm.weight, norm.variance_epsilon, in_place=False)
+
+    return {
+        "RMSNorm": lambda norm, x, other: functional.liger_rms_norm(
+            x, norm.weight, norm.variance_epsilon, in_place=False
+        ),
+        "add_norm": with_sum,
+    }
+
+
+# How many tensors of the input's size each must read or write, over both passes.
+TRAFFIC = {"RMSNorm": 5, "add + RMSNorm": 7, "add_norm": 8, "LayerNorm + modulation": 5}
+
+
+def rivals(
+    name: str, shape: tuple[int, ...], dtype: torch.dtype, compiled: bool = True
+) -> dict[str, Callable[[], object]]:
+    x, other, dy = (torch.randn(shape, dtype=dtype, device=DEVICE) for _ in range(3))
+    both = torch.randn(shape[0], 2 * shape[2], dtype=dtype, device=DEVICE)
+    inputs = [tensor.requires_grad_() for tensor in (x, other, both)]
+    kind = {"add + RMSNorm": AddNorm, "LayerNorm + modulation": Modulated}.get(name, Norm)
+    model = kind(shape[2]).to(DEVICE, dtype)
+    ours = converted(model)
+    forwards: dict[str, Callable[..., Any]] = {"normkit": ours, "eager": model}
+    if name == "add_norm":
+        ours = nk.RMSNorm(shape[2], 1e-6).to(DEVICE, dtype)
+        forwards["normkit"] = lambda x, other, both: ours.add_norm(x, other)
+        forwards["eager"] = lambda x, other, both: (model.norm(total := x + other), total)
+    if compiled:
+        torch.compiler.reset()
+        forwards["compile"] = torch.compile(forwards["eager"], dynamic=False)
+    if liger := _liger().get(name):
+        forwards["Liger"] = lambda x, other, both: liger(model.norm, x, other)
+    leaves = {key: list((ours if key == "normkit" else model).parameters()) for key in forwards}
+    steps = {key: functools.partial(_pass, run, leaves[key], inputs, dy) for key, run in forwards.items()}
+    # An addition moves three tensors, and a copy two.
+    out, copies, additions = torch.empty_like(dy), *{5: (1, 1), 7: (2, 1), 8: (1, 2)}[TRAFFIC[name]]
+    data = x.detach()
+
+    def floor() -> None:
+        for _ in range(copies):
+            out.copy_(data)
+        for _ in range(additions):
+            torch.add(data, dy, out=out)
+
+    return {**steps, "floor": floor}
+
+
 def layers() -> None:
     """Forward plus backward, beside the model's own code and torch.compile of it."""
     for shape in [(8, 8192, 128), (8, 1024, 1024), (4, 256, 8192), (3, 77, 1536)]:
-        for dtype in (torch.float32, torch.bfloat16):
-            x, other, dy = (torch.randn(shape, dtype=dtype, device=DEVICE) for _ in range(3))
-            both = torch.randn(shape[0], 2 * shape[2], dtype=dtype, device=DEVICE)
-            inputs = [tensor.requires_grad_() for tensor in (x, other, both)]
-            models = {kind.__name__: kind(shape[2]).to(DEVICE, dtype) for kind in (Norm, AddNorm, Modulated)}
-            cases = {name: (converted(model), model, model) for name, model in models.items()}
-            ours, theirs = nk.RMSNorm(shape[2], 1e-6).to(DEVICE, dtype), models["Norm"].norm
-            ours.weight = theirs.weight
-            cases["add_norm, both outputs"] = (
-                lambda x, other, both, ours=ours: ours.add_norm(x, other),
-                lambda x, other, both, theirs=theirs: (theirs(total := x + other), total),
-                theirs,
-            )
-            for name, (fused, original, owner) in cases.items():
-                torch.compiler.reset()
-                forwards = {"normkit": fused, "eager": original, "compile": torch.compile(original, dynamic=False)}
-                leaves = list(owner.parameters())
-                rivals = {key: functools.partial(_pass, run, leaves, inputs, dy) for key, run in forwards.items()}
-                show(f"{name} {'×'.join(map(str, shape))} {dtype}", race(rivals, DEVICE, range(11)))
+        for dtype, name in itertools.product((torch.float32, torch.bfloat16), TRAFFIC):
+            show(f"{name} {'×'.join(map(str, shape))} {dtype}", race(rivals(name, shape, dtype), DEVICE, range(11)))
 
 
 def _language_model(kind: str, **options: int) -> tuple[nn.Module, dict[str, Any]]:
+    import transformers
+
     sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 4, "vocab_size": 1000}
     heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes | heads | options))
@@ -83,6 +137,7 @@ def _language_model(kind: str, **options: int) -> tuple[nn.Module, dict[str, Any
 def _models() -> dict[str, tuple[nn.Module, Any, torch.dtype]]:
     import diffusers
     import monai
+    import transformers
 
     dit = diffusers.DiTTransformer2DModel(num_layers=4)
     unet = monai.networks.nets.UNet(3, 1, 2, channels=(16, 32, 64, 128, 256), strides=(2, 2, 2, 2), num_res_units=2)
@@ -117,6 +172,8 @@ def models() -> None:
 
 def generation() -> None:
     """32 tokens, one at a time, from models so narrow that host time is most of it."""
+    import transformers
+
     for kind in ("llama", "qwen3", "gemma3_text", "gpt2"):
         sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 6, "num_attention_heads": 4}
         config = transformers.AutoConfig.for_model(kind, **sizes, num_key_value_heads=4, head_dim=64, vocab_size=1000)

@@ -440,3 +440,8 @@ def test_inference_on_small_inputs_stays_accurate_when_the_statistics_move(activ
                 torch.testing.assert_close(
                     converted.eval()(x).double(), original.eval()(x.double()), rtol=1e-5, atol=2e-5
                 )
+
+
+def test_a_layer_left_for_a_bad_setting_is_named():
+    with pytest.warns(UserWarning, match="left '1': eps"):
+        nk.convert(nn.Sequential(nn.LayerNorm(3), nn.LayerNorm(3, eps=-5)))

@@ -124,7 +124,7 @@ def use_everything():
         assert (layer.running_mean, layer.num_batches_tracked) == (1, 1)
     x = images()
     torch.testing.assert_close(*(torch.func.grad(lambda x, m=m: m(x).sum())(x) for m in (converted, original)))
-    torch.testing.assert_close(nk.fold(converted, x)(x), original(x))
+    torch.testing.assert_close(nk.fold(converted, x, report=str)(x), original(x))
 
 
 WATCHERS = ["_C._are_functorch_transforms_active", "_C._len_torch_dispatch_stack"]

@@ -1,4 +1,4 @@
-"""Other libraries' norms are taken by what they compute, and transformers' blocks are fused through their decorators."""
+"""Other libraries' norms are taken by what they compute, and blocks are fused through their decorators."""
 
 import copy
 import functools
@@ -14,8 +14,14 @@ from torch import nn
 from torch.nn import functional as F
 
 import normkit.torch as nk
+from normkit._backends.cpu import tuning
 
 WIDTH = 6
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(tuning, "INFERENCE_FROM", dict.fromkeys(tuning.INFERENCE_FROM, 0))
 
 
 def rms(x, axis=-1, eps=1e-5):
@@ -245,3 +251,14 @@ def test_gradients_of_hidden_states_are_whole():
         found.append(torch.autograd.grad(model(images(2, 3, 32, 32)).sum(), seen))
     torch.testing.assert_close(*found)
     assert "sum" in nk.explain(models[0])[1].fused
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_norm_stays_converted_when_a_library_deletes_its_forward(inside):
+    norm = written(NORMS["no weight"])
+    model, x = nk.convert(nn.Sequential(norm, nn.SiLU()) if inside else norm), torch.randn(3, WIDTH, requires_grad=True)
+    del norm.forward
+    assert type(model(x).grad_fn).__name__ == "NormalizeBackward"
+    del norm.forward
+    assert "not converted" not in nk.explain(model)[0].note
+    assert vars(nk.revert(norm)).keys() == vars(written(NORMS["no weight"])).keys()

@@ -5,6 +5,7 @@ import functools
 
 import joint
 import pytest
+import test_modulation
 import torch
 from models import assert_all_near
 from oracle import Problem, check, run_torch
@@ -19,6 +20,7 @@ from normkit._backends.triton import runtime, verdicts
 
 LAST = (0, 2, 3, 1)
 BF16 = torch.bfloat16
+WITH_MORE = [("layer", "modulated silu"), ("group", "modulated silu"), ("instance", "prelu"), ("batch", "modulated")]
 SMALL = Problem("batch", (3, 4, 5), activation="relu", residual=True)
 
 
@@ -84,6 +86,16 @@ def test_every_kernel_that_a_call_launches_has_had_its_trial(problem, device, la
         return found
 
     check(problem, run)
+
+
+@pytest.mark.parametrize(
+    ("kind", "variant"),
+    [("rms", "modulated"), *(pytest.param(*case, marks=pytest.mark.slow) for case in WITH_MORE)],
+)
+def test_sums_modulation_and_prelu_pass_their_trials(kind, variant, device):
+    for seed in range(2):
+        test_modulation.check(seed, kind, variant, 200, device)
+    assert set(verdicts._verdicts.values()) == {"passed"}
 
 
 def spoil(name, backward):

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from normkit.numpy import BatchNorm1D, BatchNorm2D, GroupNorm, InstanceNorm2D, LayerNorm, RMSNorm
+import normkit.torch as nk
+from normkit.numpy import BatchNorm1D, BatchNorm2D, GroupNorm, InstanceNorm1D, InstanceNorm2D, LayerNorm, RMSNorm
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(2, 3, (4, 3, 5, 6))
@@ -151,3 +152,34 @@ def test_memory_is_recycled_only_after_the_last_view_is_gone():
     near(row, wanted)
     del row
     assert layer(x).ctypes.data == address and address not in [other.ctypes.data for other in others]
+
+
+def test_kept_passes_give_the_gradients_of_a_recurrent_network():
+    rng = np.random.default_rng(0)
+    start, dy, gamma = rng.normal(size=(4, 5)), rng.normal(size=(4, 5)), rng.uniform(0.5, 2, 5)
+    layer, theirs = LayerNorm(5), torch.nn.LayerNorm(5, dtype=torch.float64)
+    layer.gamma, theirs.weight.data = gamma, torch.tensor(gamma)
+    leaf = torch.tensor(start, requires_grad=True)
+    theirs(theirs(theirs(leaf))).backward(torch.tensor(dy))
+    layer(dy, keep=True), layer(dy)  # a plain pass drops those kept before it
+    for _ in range(2):
+        state, gradient = start, dy
+        for _ in range(3):
+            state = layer(state, keep=True)
+        for _ in range(3):
+            gradient = layer.backward(gradient)
+        for ours, right in [(gradient, leaf), (layer.grad_gamma, theirs.weight), (layer.grad_beta, theirs.bias)]:
+            np.testing.assert_allclose(ours, right.grad, rtol=1e-10)
+        with pytest.raises(RuntimeError, match="keep=True"):
+            layer.backward(dy)
+
+
+def test_instance_norm_without_momentum_averages_all_batches():
+    batches = np.random.default_rng(0).normal(5, 2, size=(6, 4, 3, 20))
+    options = {"momentum": None, "track_running_stats": True}
+    layers = InstanceNorm1D(3, **options), nk.InstanceNorm1d(3, dtype=torch.float64, **options)
+    for x in batches:
+        layers[0](x), layers[1](torch.tensor(x))
+    for layer in layers:
+        np.testing.assert_allclose(layer.running_mean, batches.mean((0, 1, 3)), rtol=1e-12)
+        np.testing.assert_allclose(layer.running_var, batches.var(3, ddof=1).mean((0, 1)), rtol=1e-12)

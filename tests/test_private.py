@@ -116,4 +116,4 @@ def test_constant_functions_are_marked_as_the_compiler_marks_them():
 def test_names_that_exist_only_with_a_gpu_build():
     names = ("_cuda_getDevice", "_cuda_getCurrentRawStream")
     assert all(hasattr(torch._C, name) == torch.backends.cuda.is_built() for name in names)
-    assert hasattr(nn.Module, private.REPLICATE)
+    assert hasattr(nn.Module, private.REPLICATE) and hasattr(nn.Module, private.CALL)

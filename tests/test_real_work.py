@@ -76,6 +76,16 @@ def test_bench(arguments):
     assert all(row["step_ms"] > 0 and row["memory_mb"] > 0 for row in report["results"].values())
 
 
+@pytest.mark.parametrize(
+    "name", ["qwen3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mixtral", "vit", "dit", "flux"))]
+)
+def test_bench_builds_a_model_from_its_type(name):
+    result = bench(name, "--size=16", "--json")
+    report = json.loads(result.stdout)
+    assert result.exit_code == 0 and report["norms"]["fused"] > 0
+    assert report["agreement"]["ok"] and report["agreement"]["gradients"] > 0  # so normkit's kernels ran
+
+
 def test_bench_fails_when_the_results_differ():
     result = bench(f"{__name__}:disagreeing_network")
     assert result.exit_code == 1 and "DISAGREE" in result.stdout

@@ -19,7 +19,17 @@ from pathlib import Path
 from typing import Any
 
 # Each stage, and the seconds after which it starts nothing more.
-STAGES = {"smoke": 60, "tests": 150, "models": 70, "layers": 35, "sweep": 30, "joint": 35, "start": 30, "huge": 40}
+STAGES = {
+    "smoke": 60,
+    "tests": 150,
+    "models": 70,
+    "layers": 35,
+    "transformers": 20,
+    "sweep": 30,
+    "joint": 35,
+    "start": 30,
+    "huge": 40,
+}
 _LONGEST_COMPILING = 150
 
 
@@ -33,6 +43,10 @@ def _jobs(out: Path, seconds: dict[str, float]) -> tuple[dict[str, dict[str, Cal
         "tests": {"tests": job(checks.tests, out, seconds["tests"])},
         "models": {case.name: job(models.measure, case) for case in models.CASES},
         "layers": {case.name: job(launches.measure, case) for case in launches.CASES},
+        "transformers": {
+            f"{name}, width {width}": job(launches.measure_transformer, name, width)
+            for name, width in launches.TRANSFORMERS
+        },
         "sweep": {family: job(launches.sweep, family) for family in launches.CHOICES},
         "joint": {step: job(models.measure_joint, step) for step in models.JOINT},
         "start": {"first step": models.first_step},
@@ -42,6 +56,7 @@ def _jobs(out: Path, seconds: dict[str, float]) -> tuple[dict[str, dict[str, Cal
         "models": [job(models.warm, case, "compile") for case in models.CASES if case.compiled]
         + [job(models.warm, case, "normkit") for case in models.CASES],
         "layers": [job(launches.warm, case) for case in launches.CASES],
+        "transformers": [job(launches.warm_transformer, *case) for case in launches.TRANSFORMERS],
         "sweep": [
             job(launches.warm, case, constants)
             for family, choices in launches.CHOICES.items()

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import layers
+import torch
+import transformers_and_diffusion
 from cases import Case
 
 from gpu import card
@@ -34,6 +36,7 @@ CASES = [
     Case("layer", (256, 3136, 96), _B),
     Case("rms", (128, 4096, 128), _B),
 ]
+TRANSFORMERS = [(name, width) for width in (4096, 128, 1152, 8192) for name in transformers_and_diffusion.TRAFFIC]
 # What to try for each constant, and the family of kernels that it concerns.
 CHOICES: dict[str, list[dict[str, int]]] = {
     "channels": [
@@ -74,9 +77,26 @@ def warm(case: Case, constants: dict[str, int] | None = None) -> None:
 
 
 def measure(case: Case) -> dict[str, Any]:
-    rivals = _rivals(case, compiled=True)
+    return _raced(_rivals(case, compiled=True))
+
+
+def _raced(rivals: dict[str, Callable[[], object]]) -> dict[str, Any]:
     seconds = race(rivals, card.DEVICE, range(card.TURNS))
     return {"seconds": seconds, "launches": card.launch_seconds(rivals["normkit"])}
+
+
+def _of_transformer(name: str, width: int) -> dict[str, Callable[[], object]]:
+    shape = (2, 2, 32) if card.REHEARSAL else (32, (1 << 21) // width, width)
+    return transformers_and_diffusion.rivals(name, shape, torch.bfloat16, compiled=not card.REHEARSAL)
+
+
+def warm_transformer(name: str, width: int) -> None:
+    for step in _of_transformer(name, width).values():
+        step()
+
+
+def measure_transformer(name: str, width: int) -> dict[str, Any]:
+    return _raced(_of_transformer(name, width))
 
 
 def sweep(family: str) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def page(results: dict[str, Any]) -> str:
         )
     parts += _table(rows, "Model", "Step", "Over eager", "Over torch.compile", "Peak memory over eager's", "Target")
     rows = []
-    for name, found in layers.items():
+    for name, found in (layers | _measured(results, "transformers")).items():
         seconds, launches = found["seconds"], ", ".join(f"{time * 1e6:.0f}" for time in found["launches"].values())
         rows.append(
             (
@@ -64,6 +64,7 @@ def page(results: dict[str, Any]) -> str:
                 launches,
                 _over(seconds, "eager"),
                 _over(seconds, "compile"),
+                _over(seconds, "Liger"),
                 f"{seconds['normkit'] / seconds['floor']:.2f}",
             )
         )
@@ -73,6 +74,7 @@ def page(results: dict[str, Any]) -> str:
         "Each launch, µs",
         "Over eager",
         "Over torch.compile",
+        "Over Liger",
         "Time over the floor",
     )
     if layers:

@@ -6,29 +6,56 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
+import numpy as np
 import torch
 from tabulate import tabulate
 from torch import Tensor, nn
 from tqdm import tqdm
 
 import normkit.torch as nk
-from normkit._cli.inputs import explained, find_device, load_model, sample_photographs
+from normkit._cli import families
+from normkit._cli.families import Example, Inputs
+from normkit._cli.inputs import UnknownModel, explained, find_device, load_model, sample_photographs
 from normkit._cli.timing import environment, race
+from normkit.torch._compat import private
+from normkit.torch._convert.explain import is_foreign
 from normkit.torch._tools.batches import tensors_in
 
-# In float64, because in float32 a deep network turns rounding alone into gradients a percent apart.
-_CHECKED_IMAGES = 4
-_TOLERANCE = 1e-6
+_CHECKED_SAMPLES = 4
+_TOLERANCES = {"float64": 1e-6, "float32": 1e-3}
 
 
-def _step(model: nn.Module, images: Tensor, autocast: torch.dtype | None) -> list[Tensor]:
+def _subject(name: str) -> Example:
+    """A name that torchvision or timm has too means theirs."""
+    try:
+        return Example(load_model(name), sample_photographs)
+    except UnknownModel as unknown:
+        with explained(f"cannot build {name}"):
+            example = families.example(name)
+        if example is None:
+            raise UnknownModel(f"{unknown.message} No installed transformers or diffusers has it either") from None
+        return example
+
+
+def _moved(inputs: Inputs, device: torch.device, dtype: torch.dtype, memory_format: torch.memory_format) -> Inputs:
+    def move(tensor: Tensor) -> Tensor:
+        tensor = tensor.to(device, dtype if tensor.is_floating_point() else None)
+        return tensor.contiguous(memory_format=memory_format) if tensor.dim() == 4 else tensor
+
+    return move(inputs) if isinstance(inputs, Tensor) else {name: move(value) for name, value in inputs.items()}
+
+
+def _step(model: nn.Module, inputs: Inputs, autocast: torch.dtype | None) -> list[Tensor]:
     model.zero_grad()
-    with torch.autocast(images.device.type, autocast, enabled=autocast is not None):
-        outputs = [tensor for tensor in tensors_in(model(images)) if tensor.requires_grad]
+    given = list(tensors_in(inputs))
+    with torch.autocast(given[0].device.type, autocast, enabled=autocast is not None):
+        result = model(inputs) if isinstance(inputs, Tensor) else model(**inputs)
+    outputs = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
     if not outputs:
         raise ValueError("the model returns no tensor that needs gradients")
     # Not a sum of squares, which a final norm would make constant.
-    torch.stack([(output + 1).cos().mean(dtype=images.dtype) for output in outputs]).sum().backward()
+    dtype = torch.promote_types(outputs[0].dtype, torch.float32)
+    torch.stack([(output + 1).cos().mean(dtype=dtype) for output in outputs]).sum().backward()
     return outputs
 
 
@@ -37,22 +64,29 @@ def _relative_difference(ours: list[Tensor], theirs: list[Tensor]) -> float:
     return float((error / max(sum(float(b.detach().square().sum()) for b in theirs), 1e-300)) ** 0.5)
 
 
-def _agreement(model: nn.Module, images: Tensor) -> dict[str, Any]:
-    device = "cpu" if images.device.type == "mps" else images.device
-    results = []
+def _checked_in(model: nn.Module) -> str:
+    """In float32, deep BatchNorm networks turn rounding alone into gradients a percent apart.
+
+    But other libraries' norms often round to float32, and then a float64 call is left to their own code.
+    """
+    has_batchnorm = any(isinstance(module, private.BatchNormBase) for module in model.modules())
+    return "float32" if any(map(is_foreign, model.modules())) and not has_batchnorm else "float64"
+
+
+def _agreement(model: nn.Module, inputs: Inputs, target: torch.device) -> dict[str, Any]:
+    device = torch.device("cpu") if target.type == "mps" else target
+    name = _checked_in(model)
+    # PyTorch's InstanceNorm gives wrong gradients in channels last.
+    inputs, results = _moved(inputs, device, getattr(torch, name), torch.contiguous_format), []
     for prepare in (nk.convert, lambda original: original):
-        twin = prepare(copy.deepcopy(model).to(device).double())
+        twin = prepare(copy.deepcopy(model).to(device, getattr(torch, name), memory_format=torch.contiguous_format))  # type: ignore[call-overload]
         torch.manual_seed(0)
-        # PyTorch's InstanceNorm gives wrong gradients in channels last.
-        outputs = _step(
-            twin.to(memory_format=torch.contiguous_format),
-            images[:_CHECKED_IMAGES].to(device).double().contiguous(),
-            None,
-        )
+        np.random.seed(0)  # speech models draw their masks from it
+        outputs = _step(twin, inputs, None)
         results.append((outputs, [parameter.grad for parameter in twin.parameters() if parameter.grad is not None]))
     outputs_error, gradients_error = (_relative_difference(*pair) for pair in zip(*results, strict=True))
-    ok = outputs_error <= _TOLERANCE and gradients_error <= _TOLERANCE
-    return {"outputs": outputs_error, "gradients": gradients_error, "ok": ok}
+    ok = outputs_error <= _TOLERANCES[name] and gradients_error <= _TOLERANCES[name]
+    return {"outputs": outputs_error, "gradients": gradients_error, "ok": ok, "dtype": name}
 
 
 def saved_bytes(step: Callable[[], object], without: Iterable[Tensor] = ()) -> int:
@@ -81,19 +115,25 @@ def run(
     target = find_device(device)
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
-    memory_format = torch.channels_last if layout == "channels_last" else torch.contiguous_format
     precision = torch.float64 if dtype == "float64" else torch.float32
     autocast = getattr(torch, dtype) if dtype.endswith("16") else None
-    original = load_model(name).to(target, precision, memory_format=memory_format).train()  # type: ignore[call-overload]
-    images = sample_photographs(batch, size).to(target, precision, memory_format=memory_format)
+    subject = _subject(name)
+    if any(parameter.dim() > 4 for parameter in subject.model.parameters()):
+        layout = "channels_first"
+    memory_format = torch.channels_last if layout == "channels_last" else torch.contiguous_format
+    original = nn.Module.to(subject.model, target, precision, memory_format=memory_format).train()  # type: ignore[call-overload]
+    with explained(f"cannot make inputs for {name}; write a module:function that takes images"):
+        inputs = _moved(subject.inputs(batch, size), target, precision, memory_format)
+    shapes = "" if isinstance(inputs, Tensor) else ", ".join(f"{key} {tuple(t.shape)}" for key, t in inputs.items())
+    described = shapes or f"{batch} RGB images of {size}×{size}"
 
     with tqdm(total=3 + with_compile + steps, desc="PyTorch", leave=False, disable=None) as progress:
-        with explained(f"{name} cannot train on {batch} RGB images of {size}×{size}; try another --size or --batch"):
-            _step(original, images, autocast)
+        with explained(f"{name} cannot train on {described}; try another --size or --batch"):
+            _step(original, inputs, autocast)
         models = {"PyTorch": original, "normkit": nk.convert(copy.deepcopy(original))}
         if with_compile:
             models["torch.compile"] = torch.compile(copy.deepcopy(original))
-        rivals = {label: functools.partial(_step, model, images, autocast) for label, model in models.items()}
+        rivals = {label: functools.partial(_step, model, inputs, autocast) for label, model in models.items()}
         memory = {}
         for label, step in rivals.items():
             progress.set_description(f"first step: {label}")
@@ -101,7 +141,8 @@ def run(
             memory[label] = _peak_bytes(step, target) if target.type == "cuda" else saved_bytes(step)
             progress.update()
         progress.set_description("comparing results")
-        agreement = _agreement(original, images)
+        with explained(f"cannot compare {name} with its converted copy"):
+            agreement = _agreement(original, subject.inputs(min(batch, _CHECKED_SAMPLES), size), target)
         progress.update()
         progress.set_description("timing")
         seconds = race(rivals, target, (progress.update() for _ in range(steps)))
@@ -110,6 +151,7 @@ def run(
     return {
         "model": name,
         "input": {"batch": batch, "size": size, "dtype": dtype, "layout": layout, "device": str(target)},
+        "described": described,
         "environment": environment(target),
         "norms": {"total": len(layers), "fused": sum(bool(row.fused) for row in layers)},
         "agreement": agreement,
@@ -130,14 +172,13 @@ def describe(report: dict[str, Any]) -> str:
     verdict = "agree" if agreement["ok"] else click.style("DISAGREE", fg="red")
     return "\n".join(
         [
-            f"{report['model']}: {given['batch']} images of {given['size']}×{given['size']}, {given['dtype']}, "
-            f"{given['layout']}, forward and backward",
+            f"{report['model']}: {report['described']}, {given['dtype']}, {given['layout']}, forward and backward",
             f"{machine['hardware']}, {machine['threads']} threads, torch {machine['torch']}",
-            f"{norms['total']} norms, {norms['fused']} fused with what follows",
+            f"{norms['total']} norms, {norms['fused']} fused with the steps around them",
             "",
             tabulate(rows, headers, floatfmt=".1f"),
             "",
-            f"Outputs and gradients {verdict} in float64: relative differences "
+            f"Outputs and gradients {verdict} in {agreement['dtype']}: relative differences "
             f"{agreement['outputs']:.0e} and {agreement['gradients']:.0e}.",
         ]
     )

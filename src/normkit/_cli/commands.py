@@ -30,8 +30,8 @@ def normkit() -> None:
 
 @normkit.command()
 @click.argument("model", default="mobilenet_v2")
-@click.option("--batch", type=_BATCH, default=16, help="Images in a step.")
-@click.option("--size", type=_SIZE, default=224, help="Their height and width.")
+@click.option("--batch", type=_BATCH, default=16, help="Samples in a step.")
+@click.option("--size", type=_SIZE, default=224, help="Their height and width, or their tokens.")
 @click.option(
     "--dtype",
     "--type",
@@ -47,8 +47,9 @@ def normkit() -> None:
 def bench(model: str, as_json: bool, **options: Any) -> None:
     """Time a training step of MODEL before and after conversion.
 
-    MODEL is a torchvision or timm name (timm/NAME insists on timm), or module:function. The weights
-    are random, so nothing is downloaded. Exits with 1 if the two models disagree.
+    MODEL is a torchvision or timm name, a model type of transformers or diffusers (such as llama, vit,
+    dit or flux), or module:function. LIBRARY/NAME insists on one library. The weights are random, so
+    nothing is downloaded. Exits with 1 if the two models disagree.
     """
     limits.check_images(options["batch"], options["size"])
     from normkit._cli.bench import describe, run
@@ -79,8 +80,8 @@ def bench(model: str, as_json: bool, **options: Any) -> None:
 def diagnose(as_json: bool, **options: Any) -> None:
     """Find the norm layers, or the inputs, that make MODEL evaluate worse than it trains.
 
-    MODEL is named as for bench. Without --data, and so also without MODEL, it checks what the weights
-    alone can show. Exits with 3 on a serious finding.
+    MODEL is a torchvision or timm name, or module:function. Without --data, and so also without MODEL,
+    it checks what the weights alone can show. Exits with 3 on a serious finding.
     """
     if options["key"] is not None and options["weights"] is None:
         raise click.ClickException("--key names a part of a checkpoint; give that with --weights")

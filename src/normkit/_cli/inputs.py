@@ -12,6 +12,10 @@ import torch
 from torch import Tensor, nn
 
 
+class UnknownModel(click.ClickException):
+    pass
+
+
 @contextlib.contextmanager
 def explained(doing: str) -> Iterator[None]:
     """For code that is not ours: one line in place of a traceback."""
@@ -45,10 +49,8 @@ def load_model(name: str, pretrained: bool = False) -> nn.Module:
         close = difflib.get_close_matches(
             short, {*torchvision.models.list_models(torchvision.models), *timm.list_models()}
         )
-        hint = f"; did you mean {' or '.join(close)}?" if close else ""
-        raise click.ClickException(
-            f"{name!r} is not an image classifier of torchvision or timm, nor module:function{hint}"
-        )
+        hint = f"; did you mean {' or '.join(close)}?" if close else "."
+        raise UnknownModel(f"{name!r} is not an image classifier of torchvision or timm, nor module:function{hint}")
     with explained(f"cannot build {name}"):
         return timm.create_model(short, pretrained)
 

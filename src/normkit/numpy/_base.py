@@ -57,6 +57,7 @@ class Fused(TypedDict, total=False):
     shift: ArrayLike | None
     residual: ArrayLike | None
     mask: ArrayLike | None
+    keep: bool
 
 
 class _Forward(NamedTuple):
@@ -67,6 +68,7 @@ class _Forward(NamedTuple):
     # Of scale, shift and slope: as each was given, and as it met the input.
     shapes: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
     total: np.ndarray | None
+    is_kept: bool
 
 
 def _of_nothing(call: Call[np.ndarray]) -> Backward:
@@ -88,6 +90,8 @@ class Layer(Naming):
     grad_scale: np.ndarray | None = None
     grad_shift: np.ndarray | None = None
     grad_negative_slope: np.ndarray | None = None
+    _earlier: tuple[_Forward, ...] = ()  # kept passes before the latest
+    _adds_up = False  # a later kept pass has had its backward
     _ranks: ClassVar[tuple[int, ...]] = ()  # of the inputs that it takes; empty for any
 
     def __init__(self, shape: tuple[int, ...] | None, state: tuple[str, ...], axis: int | None) -> None:
@@ -176,7 +180,7 @@ class Layer(Naming):
         self.num_batches_tracked = count
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_latest": None}
+        return self.__dict__ | {"_latest": None, "_earlier": (), "_adds_up": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Kernels write to the counter, which a memory map may have made read-only.
@@ -235,6 +239,7 @@ class Layer(Naming):
         shift: ArrayLike | None = None,
         residual: ArrayLike | None = None,
         mask: ArrayLike | None = None,
+        keep: bool = False,
     ) -> np.ndarray:
         slope = None
         if activation == "prelu" and not isinstance(negative_slope, float | int):
@@ -275,7 +280,9 @@ class Layer(Naming):
             call.total = call.x
         total = call.total
         y, backward = (np.zeros_like(x), _of_nothing(call)) if empty else _modulation.run(call)
-        self._latest = _Forward(given.shape, backward, shapes, call.total if total is None else total)
+        latest = _Forward(given.shape, backward, shapes, call.total if total is None else total, keep)
+        earlier = (*self._earlier, self._latest) if keep and self._latest and self._latest.is_kept else ()
+        vars(self).update(_latest=latest, _earlier=earlier, _adds_up=False)
         return self._as_given(y)
 
     def _like_input(self, name: str, values: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
@@ -304,10 +311,9 @@ class Layer(Naming):
         if self.running_mean is not None:
             settings.check_momentum(self.momentum)
             call.running_mean, call.running_var, call.updates = self.running_mean, self.running_var, self.training
-            # As in PyTorch, instance norm counts no batches, and momentum=None means no update.
-            call.counter, call.momentum = (
-                (self._counter, self.momentum) if norm.kind == "batch" else (None, self.momentum or 0.0)
-            )
+            # As in PyTorch, instance norm counts no batches, unless their average needs it.
+            call.counter = self._counter if norm.kind == "batch" or self.momentum is None else None
+            call.momentum = self.momentum
             call.renorm = self.renorm if self.training else None
         return call
 
@@ -322,11 +328,14 @@ class Layer(Naming):
     def backward(self, dy: ArrayLike, dtotal: ArrayLike | None = None) -> np.ndarray:
         """dx for the latest forward pass. Also sets the `grad_*` attributes.
 
-        After `add_norm`, `dtotal` is the sum's own gradient, and dx is the shortcut's too.
+        After `add_norm`, `dtotal` is the sum's own gradient, and dx is the shortcut's too. Passes made with
+        `keep=True` are taken newest first, once each, and gamma's and beta's gradients add up over them.
         """
         if self._latest is None:
-            raise RuntimeError("backward needs a forward pass first: call forward(x)")
-        shape, backward, shapes, total = self._latest
+            raise RuntimeError(
+                "backward needs a forward pass first: call forward(x), with keep=True to use the layer again"
+            )
+        shape, backward, shapes, total, is_kept = self._latest
         dy = _numbers("dy", dy)
         if dy.shape != shape:
             raise ValueError(f"dy must have the shape of the latest output, {shape}; got {dy.shape}")
@@ -339,7 +348,13 @@ class Layer(Naming):
         found["residual"] = None if gradients.residual is None else self._as_given(gradients.residual)
         for name, values in zip(("scale", "shift", "negative_slope"), broadcast, strict=True):
             found[name] = self._summed(name, values, *shapes[name]) if name in shapes else None
+        if self._adds_up:
+            for name in ("gamma", "beta"):
+                found[name] = None if found[name] is None else found[name] + getattr(self, f"grad_{name}")
         vars(self).update({f"grad_{name}": values for name, values in found.items()})
+        if is_kept:
+            *earlier, latest = self._earlier or (None,)
+            vars(self).update(_latest=latest, _earlier=tuple(earlier), _adds_up=True)
         return self._as_given(gradients.x if dtotal is None or in_kernel else gradients.x + dtotal)
 
     def _summed(self, name: str, values: Any, given: tuple[int, ...], inside: tuple[int, ...]) -> np.ndarray:

@@ -28,6 +28,7 @@ else:
 
 # Methods of a module that PyTorch looks up on the instance. Should one go, ours is never called.
 REPLICATE, APPLY, SAVE, LOAD = "_replicate_for_data_parallel", "_apply", "_save_to_state_dict", "_load_from_state_dict"
+CALL = "_call_impl"
 _MODULE_CALL = nn.Module.__call__
 _is_compiling = torch.compiler.is_compiling
 _CHECKPOINT = "torch.utils.checkpoint"

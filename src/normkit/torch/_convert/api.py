@@ -9,6 +9,7 @@ from torch import nn
 from normkit._core import settings
 from normkit.torch._compat import private
 from normkit.torch._convert import explain, freezing, install, layers
+from normkit.torch._convert.conversion import restore_forward
 from normkit.torch._convert.survey import Survey
 from normkit.torch._layers import Layer
 from normkit.torch._modules.calls import BATCH_OPTIONS
@@ -33,9 +34,12 @@ def _check_options(model: nn.Module, sync: bool, options: dict[str, Any]) -> Non
                 )
 
 
-def _warn_if_nothing_is_taken(model: nn.Module) -> None:
+def _warn_of_what_is_left(model: nn.Module) -> None:
     norms = {name: module for name, module in model.named_modules() if explain.looks_like_a_norm(module)}
     if any(explain.is_taken(module) or install.conversion_of(module) for module in norms.values()):
+        for name, module in norms.items():
+            if layers.is_norm(module) and not explain.is_taken(module) and (reason := layers.bad_setting(module)):
+                warnings.warn(f"normkit: convert left {name!r}: {reason}", stacklevel=3)
         return
     by_reason = defaultdict(list)
     for name, module in norms.items():
@@ -57,6 +61,7 @@ def convert(model: Model, *, sync: bool = False, fuse: bool = True, **batchnorm_
     _check_options(model, sync, batchnorm_options)
     taken = set()
     for module in model.modules():
+        restore_forward(module)
         is_layer = (layers.is_norm(module) and not isinstance(module, Layer)) or explain.is_foreign(module)
         if is_layer and explain.why_not_taken(module) is None:
             install.install(module, fuses=fuse, is_layer=True)
@@ -69,7 +74,7 @@ def convert(model: Model, *, sync: bool = False, fuse: bool = True, **batchnorm_
             install.install(module, install.method_names(type(module), needed[module]), fuse, module in taken)
         elif module not in taken:
             install.uninstall(module)
-    _warn_if_nothing_is_taken(model)
+    _warn_of_what_is_left(model)
     return model
 
 

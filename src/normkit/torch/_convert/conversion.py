@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, TypeAlias
 
+import torch
 from torch import nn
 
 from normkit.torch._modules.calls import CONVERSION, Family
@@ -47,3 +48,12 @@ def installed(module: nn.Module) -> Conversion | None:
     conversion, forward = state[CONVERSION], state["forward"]
     ours = isinstance(forward, MethodType) and forward.__func__ is conversion.forward and forward.__self__ is module
     return conversion if ours else None
+
+
+def restore_forward(module: nn.Module) -> bool:
+    """Libraries that swap in kernels, as transformers does, delete a norm's forward where they have none."""
+    state = module.__dict__
+    is_gone = CONVERSION in state and "forward" not in state and not torch.compiler.is_compiling()
+    if is_gone:
+        state["forward"] = MethodType(state[CONVERSION].forward, module)
+    return is_gone

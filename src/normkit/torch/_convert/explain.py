@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 
 from normkit.torch._compat import private
 from normkit.torch._convert import foreign, install, layers
+from normkit.torch._convert.conversion import restore_forward
 from normkit.torch._convert.frozen_classes import is_frozen_class
 from normkit.torch._convert.survey import Survey
 from normkit.torch._fusions import covariance, pooling
@@ -105,6 +106,8 @@ def explain(model: nn.Module) -> Explanation:
     An addition is fused where its two sides turn out to have the same shape, type and strides.
     """
     check_module(model)
+    for module in model.modules():
+        restore_forward(module)
     now, possible = Survey(model, installed_only=True), Survey(model, installed_only=False)
     rows = Explanation()
     for name, module in model.named_modules():

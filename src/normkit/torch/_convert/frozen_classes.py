@@ -52,7 +52,7 @@ def _is_the_formula(forward: Any) -> bool:
 
 
 def is_frozen_class(kind: Any) -> bool:
-    return _is_the_formula(kind.forward)
+    return not issubclass(kind, torch.jit.ScriptModule) and _is_the_formula(kind.forward)
 
 
 def has_activation(kind: Any) -> bool:

@@ -18,7 +18,7 @@ from normkit import _moved
 from normkit._backends.cpu import tuning
 from normkit.torch._compat import patches, private
 from normkit.torch._convert import foreign, layers, wrappers
-from normkit.torch._convert.conversion import Conversion, Value, Version, installed
+from normkit.torch._convert.conversion import Conversion, Value, Version, installed, restore_forward
 from normkit.torch._convert.handwritten import foreign_version, handwritten_version
 from normkit.torch._convert.joining import JoiningScope
 from normkit.torch._convert.scope import Scope, run_in_turn
@@ -215,6 +215,8 @@ def _conversion(kind: Any, code: object, names: tuple[MethodName, ...], fuses: b
 def _helpers(conversion: Conversion) -> dict[str, Any]:
     """What must be an attribute of the instance beside forward, and is bound to it."""
     family, helpers = conversion.family, {"__reduce_ex__": _reduce, private.REPLICATE: _replicate}
+    if family is None and conversion.is_layer:
+        return helpers | {private.CALL: _call}
     if family is calls.LAYER or family is calls.RMS:
         return helpers | {"add_norm": calls.add_norm}
     return helpers | (half.METHODS if family is not None and half.PRECISE in family.attributes else {})
@@ -263,6 +265,12 @@ def uninstall(module: nn.Module) -> None:
     if conversion_of(module) is not None:
         for name in module.__dict__.keys() - _without_ours(module, module.__dict__).keys():
             del module.__dict__[name]
+
+
+def _call(module: Any, /, *arguments: Value, **keywords: Value) -> Value:
+    if "forward" not in module.__dict__:
+        restore_forward(module)
+    return getattr(type(module), private.CALL)(module, *arguments, **keywords)
 
 
 def _replicate(module: Any) -> nn.Module:

@@ -58,6 +58,10 @@ def obstacle(module: nn.Module) -> str | None:
         return "its class has a forward of its own; call super().forward in it"
     if clashes := sorted(family.attributes.keys() & dir(module)):
         return f"it has its own {clashes[0]}; rename that attribute"
+    return bad_setting(module)
+
+
+def bad_setting(module: nn.Module) -> str | None:
     try:
         for name in ("eps", "momentum"):
             if getattr(module, name, None) is not None:

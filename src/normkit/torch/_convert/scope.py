@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from normkit._core.settings import Kind
 from normkit.torch._compat import private
 from normkit.torch._convert import fitting, foreign, inert, known
-from normkit.torch._convert.conversion import Conversion, Value, Version, installed
+from normkit.torch._convert.conversion import Conversion, Value, Version, installed, restore_forward
 from normkit.torch._convert.deferring import Deferred, Deferring, Run, is_deferred_sum, run_sum
 from normkit.torch._convert.source import version_of_function
 from normkit.torch._layers import STOCK_CLASSES, Layer, RMSNorm
 from normkit.torch._modules import stock, strides
-from normkit.torch._modules.calls import family_of
+from normkit.torch._modules.calls import CONVERSION, family_of
 from normkit.torch._modules.stock import Activation, Following
 from normkit.torch._run.checkpointing import as_in_first_run
 
@@ -215,6 +215,8 @@ class Scope(Deferring):
     def call_module(self, module: nn.Module, x: Value) -> Value:
         """One with its class's own forward."""
         kind = type(module)
+        if CONVERSION in module.__dict__ and restore_forward(module):
+            return self.call(module, x)
         if kind.forward in _LAYER_FORWARDS:
             return self.defer_layer(module, module.forward, x)
         if kind.forward is nn.Sequential.forward:

@@ -70,7 +70,7 @@ def _batch(layer: NormLayer, x: Tensor, activation: str | None, slope: float) ->
 
 
 def _instance(layer: NormLayer, x: Tensor, activation: str | None, slope: float) -> Call[Tensor]:
-    weight, bias, mean, variance, _ = _state(layer, x)
+    weight, bias, mean, variance, counter = _state(layer, x)
     axis = int(not private.is_one_sample(layer, x))
     if x.shape[axis] != layer.num_features:
         if layer.affine:
@@ -81,8 +81,10 @@ def _instance(layer: NormLayer, x: Tensor, activation: str | None, slope: float)
         warnings.warn(f"input's size at dim={axis} does not match num_features", stacklevel=2)
     norm = Norm("instance", layer.eps, activation, slope, from_running=layer.track_running_stats and not layer.training)
     call = Call(norm, x, weight, bias, running_mean=mean, running_var=variance)
-    # As in PyTorch, no batches are counted, and momentum=None means no update.
     call.updates, call.momentum = mean is not None and not norm.from_running, layer.momentum or 0.0
+    # In PyTorch, and so in a converted layer, no batches are counted and momentum=None means no update.
+    if call.updates and layer.momentum is None and CONVERSION not in layer.__dict__:
+        call.counter, call.momentum = counter, None
     return call
 
 
