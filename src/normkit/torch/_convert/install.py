@@ -80,6 +80,8 @@ def why_not_rewritten(kind: Any) -> str | None:
 
 
 def _optional_as(kind: Any, family: Family | None, is_layer: bool) -> str | None:
+    if family is calls.LAYER and not layers.has_own_forward(kind):
+        return "layer norm"
     if is_layer:
         return "foreign norm" if family is None and kind not in foreign.REGISTERED else None
     only_fuses = layers.stock_family(kind) is None and handwritten_version(kind) in (None, run_in_turn)
@@ -157,7 +159,9 @@ def _forward_in_place_of(original: Any) -> FunctionType:
         conversion = self.__dict__.get(CONVERSION)
         if conversion and conversion.optional_as and arguments and not (self.training or _grad_enabled()):
             x, least = arguments[0], tuning.INFERENCE_FROM[conversion.optional_as]
-            if type(x) is Tensor and x.is_cpu and not (_is_compiling() or _is_tracing()) and x.numel() < least:
+            # PyTorch's own layer takes none of our keywords, and is one launch on a GPU, where the others are several.
+            serves = type(x) is Tensor and (x.is_cpu if conversion.version else not keywords)
+            if serves and not (_is_compiling() or _is_tracing()) and x.numel() < least:
                 return type(self).forward(self, *arguments, **keywords)
         if conversion is None or not conversion.stands_for(type(self).forward):
             if conversion is None or _is_compiling() or not _follow_class(self, conversion):
