@@ -34,9 +34,10 @@ def step(model: nn.Module, inputs: Any, training: bool) -> Callable[[], None]:
     return run
 
 
-def converted(model: nn.Module) -> nn.Module:
+def converted(model: nn.Module, low_memory: bool = False) -> nn.Module:
     """A copy on the same parameters: where weights lie in memory moves a small step by a few percent."""
-    return nk.convert(copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()}))
+    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    return nk.convert(twin, low_memory=low_memory)
 
 
 def network(name: str, batch: int) -> tuple[nn.Module, tuple[torch.Tensor]]:
@@ -74,6 +75,29 @@ def joint() -> None:
         rivals = {"normkit": run, **rivals, "none": without(run, *everything), "eager": step(model, inputs, True)}
         show(f"{'frozen ' * frozen}{name}, batch {batch}", race(rivals, DEVICE, range(9)))
         print("    saved for backward:", {label: f"{saved_bytes(run) / 2**20:.0f} MB" for label, run in rivals.items()})
+
+
+def low_memory() -> None:
+    """A training step with `low_memory=True`, beside one without it and PyTorch's. Needs the `libraries` extra."""
+    import diffusers
+    import monai
+
+    first, last, cases = torch.contiguous_format, torch.channels_last, {}
+    for name, layout in [("mobilenet_v2", first), ("mobilenet_v2", last), ("efficientnet_b0", first),
+                         ("densenet121", first), ("resnet50", first), ("resnet50", last)]:  # fmt: skip
+        model, (x,) = network(name, 16)
+        cases[f"{name}, {layout}"] = model.to(memory_format=layout), x.contiguous(memory_format=layout)
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    vae = diffusers.AutoencoderKL(**blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2)
+    cases["Stable Diffusion's VAE"] = vae, torch.randn(1, 3, 128, 128)
+    unet = monai.networks.nets.DynUNet(3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3)
+    cases["DynUNet"] = unet, torch.randn(1, 1, 48, 48, 48)
+    for name, (model, x) in cases.items():
+        models = {"low memory": converted(model.to(DEVICE), True), "converted": converted(model), "eager": model}
+        rivals = {label: step(rival, (x.to(DEVICE),), True) for label, rival in models.items()}
+        show(name, race(rivals, DEVICE, range(5)))
+        *ours, theirs = (saved_bytes(run, without=model.parameters()) for run in rivals.values())
+        print("    activations saved for backward, over PyTorch's:", *(f"{size / theirs:.2f}" for size in ours))
 
 
 def compiled() -> None:
@@ -121,4 +145,4 @@ def zoo() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, training, joint, compiled, folding, zoo)
+    run_sections(__doc__, training, joint, low_memory, compiled, folding, zoo)

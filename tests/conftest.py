@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 
 # Test processes run side by side, and threads that spin would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -16,6 +17,25 @@ if not GPU:
 from normkit._backends import triton  # noqa: E402
 from normkit._core import cache, settings  # noqa: E402
 from normkit.torch._compat import private  # noqa: E402
+
+# The cases that cost most in Triton's interpreter or in compiling. Their siblings stay in the quick suite.
+COSTLY = {
+    "test_properties": r"triton-(group|instance)|float16-silu",
+    "test_faults": r"triton.*(layer|rms|lambda)",
+    "test_modulation": r"silu-(batch|rms|group|instance)|triton-.*-(batch|instance)|on_a_gpu\[(?!modulated-layer)",
+    "test_gpu": r"tensor_cores|variant[1-9]|rows\[group",
+    "test_gpu_trials": r"joint_steps\[covariance",
+    "test_toolchain": r"dynamic_shapes\[inductor",
+    "test_tools": r"replays_renorm_and_masks\[triton",
+    "test_low_memory": r"(group|instance|foreign|frozen).*-triton",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in () if GPU else items:
+        if (pattern := COSTLY.get(item.path.stem)) and re.search(pattern, item.name):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

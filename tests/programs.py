@@ -354,7 +354,7 @@ def mismatches(seed, folder, activations):
     original.tied.running_mean, original.tied.running_var = original.bn.running_mean, original.bn.running_var
     layout = rng.choice([torch.contiguous_format, torch.channels_last, torch.channels_last])
     original.to(memory_format=layout).train(rng.random() < 0.8)
-    converted = nk.convert(copy.deepcopy(original))
+    converted = nk.convert(copy.deepcopy(original), low_memory=seed % 3 == 0)
     # PyTorch's InstanceNorm is wrong for a gradient in another layout.
     original.instance.register_forward_hook(lambda module, inputs, y: _ContiguousGradient.apply(y))
     for name in rng.sample(["bn", "other", "relu", "widen", "unit", "pool"], rng.choice([0, 0, 0, 1])):

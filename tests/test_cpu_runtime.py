@@ -74,6 +74,7 @@ def test_only_what_is_used_is_compiled_and_a_damaged_cache_is_survived(tmp_path)
     assert python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "1"
 
 
+@pytest.mark.slow
 def test_processes_fill_a_cold_cache_at_once(tmp_path):
     codes = [NUMPY + f"print(round(RMSNorm(256)(x.astype('{dtype}')).std()))" for dtype in ("f4", "f8", "f4", "f8")]
     run = functools.partial(python, NUMBA_CACHE_DIR=str(tmp_path))
@@ -97,6 +98,7 @@ def test_a_cache_left_by_another_version_is_not_used(tmp_path):
 
 @pytest.mark.skipif(not machine.AVX512, reason="runs code for smaller x86 processors")
 @pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", ""])
+@pytest.mark.slow
 def test_processors_without_avx512(features):
     code = """
 import functools, torch, oracle

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import itertools
 import os
 import subprocess
 import sys
@@ -132,9 +133,10 @@ def wrappers(rank):
         fully_shard(model[0].bn, mesh=mesh)
         return fully_shard(model, mesh=mesh)
 
-    for wrap in (nn.parallel.DistributedDataParallel, sharded):
+    for low_memory, wrap in itertools.product((False, True), (nn.parallel.DistributedDataParallel, sharded)):
         torch.manual_seed(0)
-        converted, original = pair(nn.Sequential(Block(), Block()), sync=True)
+        layers = nn.Sequential(Block(), Block(), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1))
+        converted, original = pair(layers, sync=True, low_memory=low_memory)
         x, wrapped = images(2 * WORLD, 4, 6, 6), wrap(converted)
         for _ in range(2):
             wrapped(x.chunk(WORLD)[rank]).square().mean().backward()
@@ -219,6 +221,7 @@ def test_outside_a_process_group_it_is_batch_norm():
     torch.testing.assert_close(nk.SyncBatchNorm(3)(x), nn.BatchNorm1d(3)(x))
 
 
+@pytest.mark.slow
 def test_the_torchrun_example():
     example = Path(__file__).parents[1] / "examples" / "sync_training.py"
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]

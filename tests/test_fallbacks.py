@@ -144,6 +144,7 @@ def test_without_each_private_name(path):
 
 
 @pytest.mark.parametrize("joined", [False, True])
+@pytest.mark.slow
 def test_compiled_autograd_after_an_eager_forward(joined, monkeypatch):
     from torch._dynamo import compiled_autograd
 

@@ -373,6 +373,7 @@ def test_large_inputs_take_the_steps_by_default_and_save_less():
     assert joined < 1.7 * x.nbytes < 4 * x.nbytes < plain
 
 
+@pytest.mark.slow
 def test_bfloat16_training_reaches_the_same_accuracy(taken):
     from sklearn.datasets import load_digits
 

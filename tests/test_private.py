@@ -117,3 +117,11 @@ def test_names_that_exist_only_with_a_gpu_build():
     names = ("_cuda_getDevice", "_cuda_getCurrentRawStream")
     assert all(hasattr(torch._C, name) == torch.backends.cuda.is_built() for name in names)
     assert hasattr(nn.Module, private.REPLICATE) and hasattr(nn.Module, private.CALL)
+
+
+def test_writes_that_leave_the_version_alone_are_noticed():
+    for use, unwritten in [(torch.sum, True), (lambda t: t.data.add_(1), False), (lambda t: t.numpy().fill(0), False)]:
+        private.watch_for_writes(tensor := torch.ones(3))
+        use(tensor)
+        assert private.stop_watching_for_writes(tensor) == unwritten
+    assert private.sees_hooks()

@@ -86,6 +86,12 @@ def test_bench_builds_a_model_from_its_type(name):
     assert report["agreement"]["ok"] and report["agreement"]["gradients"] > 0  # so normkit's kernels ran
 
 
+def test_bench_shows_the_peak_with_low_memory():
+    rows = json.loads(bench("timm/test_efficientnet", "--low-memory", "--json").stdout)["results"]
+    for measure in ("peak_mb", "memory_mb"):
+        assert 0 < rows["normkit, low memory"][measure] < rows["normkit"][measure] < rows["PyTorch"][measure]
+
+
 def test_bench_fails_when_the_results_differ():
     result = bench(f"{__name__}:disagreeing_network")
     assert result.exit_code == 1 and "DISAGREE" in result.stdout

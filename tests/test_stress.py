@@ -21,6 +21,7 @@ import normkit.torch as nk
 from normkit._backends.cpu.compiler import _kernel_or_none
 
 
+@pytest.mark.slow
 def test_ten_thousand_steps_with_changing_shapes_grow_nothing(use_backend):
     use_backend("numba")
     model = nk.convert(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(), nn.GroupNorm(2, 4)))
@@ -75,6 +76,7 @@ def train_from_checkpoint(path, dies_at=None):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
     whole, broken = str(tmp_path / "whole.pt"), str(tmp_path / "broken.pt")
     start = "import warnings; warnings.simplefilter('ignore'); from test_stress import train_from_checkpoint as train; "

@@ -128,6 +128,12 @@ class ReferenceKernels:
                     self.cast(running.mean, xp.float64), self.cast(running.variance, xp.float64), call.renorm
                 )
             planes[GAIN], planes[OFFSET] = formulas.corrections(xp, job, moments, 0, running)
+        self.repeat(call, y=y, statistics=statistics, bits=bits)
+        self.track(call, statistics=statistics, measures=False, updates=updates)
+
+    @_quietly
+    def repeat(self, call: Call[Values], *, y: Values, statistics: Values, bits: Values | None = None) -> None:
+        xp = self.xp
         opened = xp.empty_like(self.flat(y), dtype=xp.uint8)
         added = call.x if call.residual is None else call.residual
         for blocks, counted, (x, residual, out, gate) in self._parts(call.mask, call.x, added, y, opened):
@@ -139,7 +145,6 @@ class ReferenceKernels:
             bits[...] = 0
             for place in range(8):
                 bits[: len(opened[place::8])] |= opened[place::8] << place
-        self.track(call, statistics=statistics, measures=False, updates=updates)
 
     def track(self, call: Call[Values], *, statistics: Values, measures: bool, updates: bool) -> None:
         xp, job, moments = self.xp, self.job, formulas.moments_in(self.xp, self.job, statistics)

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import itertools
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -103,14 +105,32 @@ def saved_bytes(step: Callable[[], object], without: Iterable[Tensor] = ()) -> i
     return sum(size for address, size in storages.items() if address not in left_out)
 
 
-def _peak_bytes(step: Any, device: torch.device) -> int:
-    torch.cuda.reset_peak_memory_stats(device)
-    step()
-    return torch.cuda.max_memory_allocated(device)
+def _peak_bytes(step: Callable[[], object], device: torch.device) -> int | None:
+    """Of what a step allocates, beyond what was there before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
+    if device.type != "cpu":
+        return None
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it reports its own start and stop
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def run(
-    name: str, batch: int, size: int, dtype: str, layout: str, device: str | None, steps: int, with_compile: bool
+    name: str,
+    batch: int,
+    size: int,
+    dtype: str,
+    layout: str,
+    device: str | None,
+    steps: int,
+    with_compile: bool,
+    low_memory: bool,
 ) -> dict[str, Any]:
     target = find_device(device)
     torch.manual_seed(0)
@@ -127,18 +147,22 @@ def run(
     shapes = "" if isinstance(inputs, Tensor) else ", ".join(f"{key} {tuple(t.shape)}" for key, t in inputs.items())
     described = shapes or f"{batch} RGB images of {size}×{size}"
 
-    with tqdm(total=3 + with_compile + steps, desc="PyTorch", leave=False, disable=None) as progress:
+    with tqdm(total=3 + with_compile + low_memory + steps, desc="PyTorch", leave=False, disable=None) as progress:
         with explained(f"{name} cannot train on {described}; try another --size or --batch"):
             _step(original, inputs, autocast)
         models = {"PyTorch": original, "normkit": nk.convert(copy.deepcopy(original))}
+        if low_memory:
+            models["normkit, low memory"] = nk.convert(copy.deepcopy(original), low_memory=True)
         if with_compile:
             models["torch.compile"] = torch.compile(copy.deepcopy(original))
         rivals = {label: functools.partial(_step, model, inputs, autocast) for label, model in models.items()}
-        memory = {}
+        memory, peaks = {}, {}
         for label, step in rivals.items():
             progress.set_description(f"first step: {label}")
             step()
-            memory[label] = _peak_bytes(step, target) if target.type == "cuda" else saved_bytes(step)
+            models[label].zero_grad()
+            peaks[label] = _peak_bytes(step, target)
+            memory[label] = (target.type == "cuda" and peaks[label]) or saved_bytes(step)
             progress.update()
         progress.set_description("comparing results")
         with explained(f"cannot compare {name} with its converted copy"):
@@ -157,7 +181,12 @@ def run(
         "agreement": agreement,
         "memory_measure": "peak" if target.type == "cuda" else "saved for backward",
         "results": {
-            label: {"step_ms": time * 1e3, "speedup": seconds["PyTorch"] / time, "memory_mb": memory[label] / 1e6}
+            label: {
+                "step_ms": time * 1e3,
+                "speedup": seconds["PyTorch"] / time,
+                "memory_mb": memory[label] / 1e6,
+                "peak_mb": (peak := peaks[label]) and peak / 1e6,
+            }
             for label, time in seconds.items()
         },
     }
@@ -165,10 +194,14 @@ def run(
 
 def describe(report: dict[str, Any]) -> str:
     given, machine, agreement, norms = (report[key] for key in ("input", "environment", "agreement", "norms"))
+    columns = {"peak_mb": "peak (MB)", "memory_mb": "saved for backward (MB)"}
+    if report["memory_measure"] == "peak":
+        del columns["memory_mb"]
     rows = [
-        (label, row["step_ms"], f"{row['speedup']:.2f}×", row["memory_mb"]) for label, row in report["results"].items()
+        (label, row["step_ms"], f"{row['speedup']:.2f}×", *[row[column] for column in columns])
+        for label, row in report["results"].items()
     ]
-    headers = ("", "step (ms)", "speed", f"{report['memory_measure']} (MB)")
+    headers = ("", "step (ms)", "speed", *columns.values())
     verdict = "agree" if agreement["ok"] else click.style("DISAGREE", fg="red")
     return "\n".join(
         [

@@ -43,6 +43,7 @@ def normkit() -> None:
 @_device
 @click.option("--steps", type=click.IntRange(1, limits.STEPS), default=9, help="Timed steps of each model.")
 @click.option("--compile", "with_compile", is_flag=True, help="Also time torch.compile of the original.")
+@click.option("--low-memory", is_flag=True, help="Also time the model converted with low_memory=True.")
 @_json
 def bench(model: str, as_json: bool, **options: Any) -> None:
     """Time a training step of MODEL before and after conversion.

@@ -29,6 +29,9 @@ class Kernels(Protocol[Array]):
     ) -> None:
         """The residual may be y. `exchange` replaces the batch's moments in `statistics` by those of all ranks."""
 
+    def repeat(self, call: Call[Array], *, y: Array, statistics: Array) -> None:
+        """y again, with the same bits, from what `forward` measured. For no job that is by rows."""
+
     def track(self, call: Call[Array], *, statistics: Array, measures: bool, updates: bool) -> None:
         """A forward pass without its output. Unless it `measures`, the statistics are given."""
 

@@ -218,6 +218,9 @@ class CpuKernels(Generic[Array]):
         if updates:
             kernel.run(record, FINISH, 0)
 
+    def repeat(self, call: Call[Array], *, y: Array, statistics: Array) -> None:
+        self.run(self.forward_pass.kernel, self._forward_record(call, y, statistics, None, False), WRITE, self.workers)
+
     def track(self, call: Call[Array], *, statistics: Array, measures: bool, updates: bool) -> None:
         kernel, record = self.forward_pass.kernel, self._forward_record(call, call.x, statistics, None, updates)
         if measures:

@@ -250,6 +250,12 @@ class ChannelKernels(_Kernels):
         if updates and not at_once:
             self._update(launches, call)
 
+    def repeat(self, call: Call[Tensor], *, y: Tensor, statistics: Tensor) -> None:
+        if self.one_pass:
+            self.forward(call, y=y, statistics=statistics, bits=None, updates=False, exchange=None)
+        else:
+            self.start_forward(call, y, statistics, None, 0).run("write", self.writers)
+
     def track(self, call: Call[Tensor], *, statistics: Tensor, measures: bool, updates: bool) -> None:
         launches = self.start_forward(call, None, statistics, None, self.partial_size if measures else 0)
         if measures:
@@ -294,6 +300,9 @@ class RowKernels(_Kernels):
         exchange: Callable[[], None] | None,
     ) -> None:  # fmt: skip
         self.start_forward(call, y, statistics, bits, 0).run("rows_forward", self.forward_programs)
+
+    def repeat(self, call: Call[Tensor], *, y: Tensor, statistics: Tensor) -> None:
+        raise AssertionError("rows are measured again, in the same pass")
 
     def track(self, call: Call[Tensor], *, statistics: Tensor, measures: bool, updates: bool) -> None:
         raise AssertionError("a job with running statistics is never by rows")

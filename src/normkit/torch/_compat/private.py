@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import operator
 from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -233,6 +234,28 @@ _running_node = _private("_C._current_autograd_node", lambda: None)
 # The innermost (pack, unpack), or None. Each run of a non-reentrant checkpoint has its own.
 saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: None)
 _forward_grad_enabled = _private("_C._is_fwd_grad_enabled", torch.is_grad_enabled)
+
+
+_lazy_clone = _private("_lazy_clone", lambda tensor: tensor)
+_is_copied_on_write = _private("_C._is_cow_tensor", lambda tensor: False)
+
+
+def sees_hooks() -> bool:
+    """Whether `saved_tensor_hooks` can be trusted to find the user's."""
+    return isinstance(saved_tensor_hooks, BuiltinFunctionType)
+
+
+def watch_for_writes(tensor: Tensor) -> None:
+    """Marks its storage as copy-on-write. The clone is dropped at once, so a write only takes the mark off."""
+    with contextlib.suppress(RuntimeError):  # some allocators cannot
+        _lazy_clone(tensor)
+
+
+def stop_watching_for_writes(tensor: Tensor) -> bool:
+    """Whether it is sure that nothing has written to the storage since `watch_for_writes`."""
+    unwritten = _is_copied_on_write(tensor)
+    tensor.data_ptr()
+    return unwritten
 
 
 def call_backward_directly(function: Any) -> None:

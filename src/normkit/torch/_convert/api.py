@@ -9,7 +9,7 @@ from torch import nn
 from normkit._core import settings
 from normkit.torch._compat import private
 from normkit.torch._convert import explain, freezing, install, layers
-from normkit.torch._convert.conversion import restore_forward
+from normkit.torch._convert.conversion import LOW_MEMORY, restore_forward
 from normkit.torch._convert.survey import Survey
 from normkit.torch._layers import Layer
 from normkit.torch._modules.calls import BATCH_OPTIONS
@@ -21,7 +21,9 @@ Model = TypeVar("Model", bound=nn.Module)
 def _check_options(model: nn.Module, sync: bool, options: dict[str, Any]) -> None:
     for name, value in options.items():
         if name not in BATCH_OPTIONS:
-            raise TypeError(f"convert got the unknown option {name!r}; it takes sync, fuse, {', '.join(BATCH_OPTIONS)}")
+            raise TypeError(
+                f"convert got the unknown option {name!r}; it takes sync, fuse, low_memory, {', '.join(BATCH_OPTIONS)}"
+            )
         if name in settings.ATTRIBUTE_CHECKS:
             settings.ATTRIBUTE_CHECKS[name](value)
     for name, module in model.named_modules():
@@ -51,11 +53,23 @@ def _warn_of_what_is_left(model: nn.Module) -> None:
     warnings.warn(f"normkit: convert found nothing to take. {why}", stacklevel=3)
 
 
-def convert(model: Model, *, sync: bool = False, fuse: bool = True, **batchnorm_options: Any) -> Model:
-    """Run the model's norms on normkit, fused with the addition and activation after them. In place.
+def _mark_for_low_memory(module: nn.Module, wanted: bool, fuse: bool) -> None:
+    """Every block around a norm is marked, as a program may call any of them."""
+    module.__dict__.pop(LOW_MEMORY, None)
+    if wanted and not explain.is_known_norm(module) and install.obstacle(module) is None:
+        if install.conversion_of(module) is None and type(module).forward is not nn.Module.forward:
+            install.install(module, fuses=fuse)
+        if install.conversion_of(module) is not None:
+            module.__dict__[LOW_MEMORY] = True
 
-    `sync=True` shares BatchNorm's statistics between the ranks of `torch.distributed`. The other
-    options are those of `BatchNorm1d`.
+
+def convert(
+    model: Model, *, sync: bool = False, fuse: bool = True, low_memory: bool = False, **batchnorm_options: Any
+) -> Model:
+    """Run the model's norms on normkit, fused with the steps around them. In place.
+
+    `sync=True` shares BatchNorm's statistics between the ranks of `torch.distributed`. With `low_memory=True`, the
+    backward pass recomputes a norm's output from its input. The other options are those of `BatchNorm1d`.
     """
     check_module(model)
     _check_options(model, sync, batchnorm_options)
@@ -68,12 +82,14 @@ def convert(model: Model, *, sync: bool = False, fuse: bool = True, **batchnorm_
             taken.add(module)
         layers.set_options(module, sync, batchnorm_options)
     # Hooks come and go, and every call checks for them.
-    needed = Survey(model, installed_only=False, ignores_hooks=True).needed
+    survey = Survey(model, installed_only=False, ignores_hooks=True)
+    needed = survey.needed
     for module in model.modules():
         if module in needed and (fuse or explain.is_known_norm(module)):
             install.install(module, install.method_names(type(module), needed[module]), fuse, module in taken)
         elif module not in taken:
             install.uninstall(module)
+        _mark_for_low_memory(module, low_memory and module not in taken and survey.contains_norm(module), fuse)
     _warn_of_what_is_left(model)
     return model
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from normkit.torch._modules.calls import CONVERSION, Family
 
+LOW_MEMORY = "_normkit_low_memory"  # marks a block in which the outputs of norms are recomputed
 Value: TypeAlias = Any  # whatever the model's own code passes around, or a `Deferred`
 # The fusing version of a method: (self, scope, first argument, ...) -> result.
 Version: TypeAlias = Callable[..., Value]

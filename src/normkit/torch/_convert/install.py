@@ -18,13 +18,14 @@ from normkit import _moved
 from normkit._backends.cpu import tuning
 from normkit.torch._compat import patches, private
 from normkit.torch._convert import foreign, layers, wrappers
-from normkit.torch._convert.conversion import Conversion, Value, Version, installed, restore_forward
+from normkit.torch._convert.conversion import LOW_MEMORY, Conversion, Value, Version, installed, restore_forward
 from normkit.torch._convert.handwritten import foreign_version, handwritten_version
 from normkit.torch._convert.joining import JoiningScope
 from normkit.torch._convert.scope import Scope, run_in_turn
 from normkit.torch._convert.source import rewritten
 from normkit.torch._modules import calls, half, stock
 from normkit.torch._modules.calls import CONVERSION, Family
+from normkit.torch._run import recomputation
 from normkit.torch._run.checks import refuse_to_script
 
 __getattr__ = _moved.finder(__name__)
@@ -135,6 +136,8 @@ def _version_of_forward(kind: Any, family: Family | None, is_layer: bool) -> Ver
         return None
     original = kind.forward
     version = handwritten_version(kind) or _rewritten_version(original)
+    if family is None and version is None:
+        return lambda self, scope, *arguments, **keywords: original(self, *map(scope.settle, arguments), **keywords)
     if family is None or not layers.calls_inherited_forward(kind):
         return version
     if version is None:
@@ -175,6 +178,9 @@ def _forward_in_place_of(original: Any) -> FunctionType:
         # Tracers and exporters record module calls, so they get the original code.
         if private.recording():
             return original(layers.view_of(self) if conversion.inherits else self, *arguments, **keywords)
+        if LOW_MEMORY in self.__dict__ and not _is_compiling() and recomputation.would_gain():
+            with recomputation.recomputing():
+                return _run_version(version, self, conversion.fuses, arguments, keywords)
         return _run_version(version, self, conversion.fuses, arguments, keywords)
 
     # The compiler limits recompilations per code object, so each class gets its own.
@@ -266,6 +272,7 @@ def has_our_forward(module: nn.Module) -> bool:
 
 def uninstall(module: nn.Module) -> None:
     """A wrapper around the forward stays."""
+    module.__dict__.pop(LOW_MEMORY, None)
     if conversion_of(module) is not None:
         for name in module.__dict__.keys() - _without_ours(module, module.__dict__).keys():
             del module.__dict__[name]

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from normkit._core.settings import Kind
 from normkit.torch._compat import private
 from normkit.torch._convert import fitting, foreign, inert, known
-from normkit.torch._convert.conversion import Conversion, Value, Version, installed, restore_forward
+from normkit.torch._convert.conversion import LOW_MEMORY, Conversion, Value, Version, installed, restore_forward
 from normkit.torch._convert.deferring import Deferred, Deferring, Run, is_deferred_sum, run_sum
 from normkit.torch._convert.source import version_of_function
 from normkit.torch._layers import STOCK_CLASSES, Layer, RMSNorm
 from normkit.torch._modules import stock, strides
 from normkit.torch._modules.calls import CONVERSION, family_of
 from normkit.torch._modules.stock import Activation, Following
+from normkit.torch._run import recomputation
 from normkit.torch._run.checkpointing import as_in_first_run
 
 _is_compiling = torch.compiler.is_compiling
@@ -174,6 +175,8 @@ class Scope(Deferring):
                     return self.call_module(function, x)
                 conversion = self.conversion_of(function)
                 if conversion is not None and conversion.version is not None:
+                    if LOW_MEMORY in function.__dict__ and self.starts_recomputing():
+                        return self.opaque(function, self.settle(x), *arguments, **keywords)
                     return self.enter(function, conversion.version, x, arguments, keywords)
                 if conversion is not None and alone:
                     return self.defer_layer(function, function.forward, x)
@@ -225,6 +228,10 @@ class Scope(Deferring):
         if activation is not None and self.can_activate(x, activation):
             return self.activate(x, activation)
         return x if self.passes_through(module) else self.opaque(module, self.settle(x))
+
+    def starts_recomputing(self) -> bool:
+        """Only a block's own forward does, where no block around it has."""
+        return self.eager and recomputation.would_gain()
 
     def passes_through(self, module: nn.Module) -> bool:
         return known.is_identity(module)

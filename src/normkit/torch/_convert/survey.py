@@ -387,6 +387,9 @@ class _DryScope(JoiningScope):
         self.doing = "its output is used again, or by other code"
         return result
 
+    def starts_recomputing(self) -> bool:
+        return False
+
     def passes_through(self, module: nn.Module) -> bool:
         if known.rate_of(module):
             for deferred in self.deferred:

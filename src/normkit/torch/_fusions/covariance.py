@@ -9,6 +9,7 @@ before the activation:
     dW = s (P - u W cov(x))        dx = (dz - dbeta / R - (x - mean(x)) Wᵀ u / R) s W
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ from normkit.torch._fusions.buffers import (
 )
 from normkit.torch._fusions.site import Site
 from normkit.torch._modules import half
-from normkit.torch._run import plain
+from normkit.torch._run import plain, recomputation
 from normkit.torch._run.autograd import KernelFunction, Tensors, differentiate, pin
 from normkit.torch._run.cache import prepare
 from normkit.torch._run.checkpointing import kernel_threads
@@ -105,7 +106,19 @@ class Covariance(KernelFunction):
         statistics, kept = step.kernels.forward(_inputs(x, weight, gamma, beta), residual=residual, y=y, bits=bits)
         tracker.track(call, statistics.reshape(-1).view(torch.uint8))
         step.save(ctx, (x, weight, gamma, beta, bits), exact=kept)
+        if residual is None and (saver := recomputation.saver_in_charge()) is not None:
+            # Copies, for the reasons that a plain norm has.
+            parameters = [parameter.clone() for parameter in (weight, gamma, beta)]
+            saver.offer(y, x, functools.partial(_repeat, step.kernels, image_like(y), *parameters))
         return y
+
+
+def _repeat(kernels: Pointwise[Tensor], output: Spec, weight: Tensor, gamma: Tensor, beta: Tensor, x: Tensor) -> Tensor:
+    y, bit_bytes = empty(output), kernels.bit_bytes
+    bits = y.new_empty(bit_bytes, dtype=torch.uint8) if bit_bytes else None
+    x = x.to(y.device, y.dtype)  # which the user's hooks may have changed
+    kernels.forward(_inputs(x, weight, gamma, beta), residual=None, y=y, bits=bits)
+    return y
 
 
 def _inputs(x: Tensor, weight: Tensor, gamma: Tensor, beta: Tensor) -> PointwiseInputs[Tensor]:

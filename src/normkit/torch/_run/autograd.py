@@ -2,6 +2,7 @@
 
 import _thread
 import copy
+import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,17 +13,18 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from normkit._core import formulas, layout
-from normkit._core.backend import Backend
-from normkit._core.call import Call, Gradients, Saved, saved_by
+from normkit._core.backend import Backend, Unavailable
+from normkit._core.call import Call, Gradients, Saved, present, saved_by
 from normkit._core.layout import GAIN, OFFSET
 from normkit.torch._compat import private
-from normkit.torch._run import plain
+from normkit.torch._run import plain, recomputation
 from normkit.torch._run.plan import Plan
 
 Tensors: TypeAlias = Sequence[Tensor | None]
 
 _is_compiling, _grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
-_other_threads = _thread._count
+_other_threads, _active = _thread._count, recomputation.active
+_READ_AGAIN = ("weight", "bias", "slope", "running_mean", "running_var")
 _steps: "weakref.WeakValueDictionary[int, Step]" = weakref.WeakValueDictionary()
 
 
@@ -97,10 +99,12 @@ def differentiate(function: Callable[..., Tensor], inputs: Tensors, needed: Sequ
 class DifferentiablePlan(Plan, Step):
     differentiable = True
     group: ProcessGroup | None = None
+    _without_total: Plan | None = None
 
     def __init__(self, call: Call[Tensor], backend: Backend[Tensor], threads: int, learns: bool) -> None:
         Plan.__init__(self, call, backend, threads, learns)
         Step.__init__(self)
+        self.backend = backend
 
     def apply(self, call: Call[Tensor]) -> Tensor:
         step = self
@@ -115,6 +119,27 @@ class DifferentiablePlan(Plan, Step):
             return outputs
         y, call.total = outputs
         return y
+
+    def offer(self, saver: recomputation.Saver, call: Call[Tensor], y: Tensor, statistics: Tensor) -> None:
+        """Of an output that follows from what is saved anyway."""
+        job, x = self.job, call.x if call.total is None else call.total
+        if not job.keeps_input or job.has_residual or job.set_a_row or job.masked or job.renorm:
+            return
+        if job.single_uses_running and not job.sync:
+            return
+        # Copies, as the program may overwrite these, and sharding may free them before the consumer's backward pass.
+        state = {name: getattr(call, name).clone() for name in present(call, _READ_AGAIN)}
+        again = call.replace(x=x, shortcut=None, total=None, updates=False, group=None, **state)
+        plan: Plan = self
+        if job.writes_total:
+            again.norm = again.norm._replace(copies_input=False)
+            if self._without_total is None:
+                try:
+                    self._without_total = Plan(again, self.backend, self.threads)
+                except Unavailable:
+                    return
+            plan = self._without_total
+        saver.offer(y, x, functools.partial(plan.repeat, again.replace(x=None), statistics))
 
     def without_first_output(self, dtotal: Tensor | None) -> Tensors:
         return dtotal, None, None, None, None, dtotal if self.job.has_shortcut else None, None
@@ -196,6 +221,8 @@ class Normalize(KernelFunction):
         if in_place:
             ctx.mark_dirty(x)
         ctx.save_for_backward(*saved_by(plan.job, call, statistics, bits))
+        if _active.saver is not None and (saver := recomputation.saver_in_charge()) is not None:
+            plan.offer(saver, call, y, statistics)
         if call.total is None:
             return y
         ctx.set_materialize_grads(False)

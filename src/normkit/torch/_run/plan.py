@@ -37,7 +37,7 @@ class Plan:
     def __init__(self, call: Call[Tensor], backend: Backend[Tensor], threads: int, learns: bool = True) -> None:
         norm, x = call.norm, call.x
         shape, strides, dtype, device = tuple(x.shape), x.stride(), x.dtype, x.device
-        self.norm, self.order = norm, tuple(range(len(shape)))
+        self.norm, self.order, self.threads = norm, tuple(range(len(shape))), threads
         copies_x = x.is_neg()
         if not x.is_contiguous():
             self.order = layout.memory_order(norm, shape, strides)
@@ -121,6 +121,15 @@ class Plan:
             if call.updates:
                 plain.update_running(self.job, call, formulas.moments_in(torch, self.job, statistics))
         return y, statistics, bits
+
+    def repeat(self, call: Call[Tensor], statistics: Tensor, x: Tensor) -> Tensor:
+        """The output of a call that has run, in one pass over its input. It changes no state."""
+        call = call.replace(x=self.x.restored(x))
+        if self.job.by_rows or self.job.from_running:
+            return self.forward(call, keeps=False)[0]
+        y = self.empty_large(*self.x[:3])
+        self.kernels.repeat(call, y=y, statistics=statistics)
+        return y
 
     def track(self, call: Call[Tensor], statistics: Tensor | None = None) -> Tensor:
         """A forward pass without its output: updates the running statistics from x's, or from those given."""
