@@ -58,7 +58,7 @@ def test_error_cases_of_pytorch(info):
             layer(*case.module_error_input.forward_input.args)
 
 
-@pytest.mark.parametrize("name", nk.functional.__all__)
+@pytest.mark.parametrize("name", [name for name in nk.functional.__all__ if not name.startswith("add_")])
 def test_functions_have_the_signatures_of_pytorch(name):
     ours, theirs = (inspect.signature(getattr(module, name)).parameters.values() for module in (nk.functional, F))
     assert [(p.name, p.default) for p in ours][:-1] == [(p.name, p.default) for p in theirs]

@@ -42,6 +42,7 @@ class Call(Generic[Array]):
     updates: bool = False  # the running statistics and the counter
     momentum: float | None = 0.0  # None: the plain average of all batches, which needs the counter
     renorm: tuple[float, float] | None = None  # r_max and d_max
+    copies_bias: bool = False  # for the backward pass, as the caller may overwrite it
     group: Any = None  # of `torch.distributed`: the ranks that share the batch, or with ghost batches the update
 
     def replace(self, **changes: Any) -> "Call[Array]":

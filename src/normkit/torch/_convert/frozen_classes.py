@@ -71,7 +71,7 @@ def promoted(module: Any, x: object) -> Tensor | None:
     state = [getattr(module, name) for name in _STATE]
     if any([values.shape != x.shape[1:2] or values.dtype != state[0].dtype for values in state]):  # noqa: C419
         return None
-    wanted = strides.of_output("batch", x)
+    wanted = strides.of_output("batch", x, torch.compiler.is_compiling())
     if state[2].requires_grad or state[3].requires_grad or wanted.strides != x.stride() or not wanted.stable:
         return None
     # PyTorch's operator would save x, which the formula does not.

@@ -55,6 +55,9 @@ _OWN_MODULES = {getattr(nn, record.module): getattr(F, record.function) for reco
 _OWN_FORWARDS = {kind: kind.forward for kind in _OWN_MODULES}  # a program may patch them
 # The attribute that PyTorch's module passes to its function.
 _SETTINGS = {nn.LeakyReLU: "negative_slope", nn.GELU: "approximate", nn.ELU: "alpha", nn.PReLU: "weight"}
+_WITHOUT_SETTINGS = {
+    kind: function_activation(function, (), {}) for kind, function in _OWN_MODULES.items() if kind not in _SETTINGS
+}
 # Other libraries' classes.
 _EQUAL_MODULES = {
     "timm.layers.activations.GELU": "gelu",
@@ -91,8 +94,9 @@ def module_activation(module: Any) -> Activation | None:
         return Activation(_EQUAL_MODULES[path]) if path in _EQUAL_MODULES else None
     if _OWN_FORWARDS[kind] is not kind.forward or (kind is nn.ReLU6 and (module.min_val, module.max_val) != (0, 6)):
         return None
-    setting = _SETTINGS.get(kind)
-    return function_activation(_OWN_MODULES[kind], (), {} if setting is None else {setting: getattr(module, setting)})
+    if kind in _WITHOUT_SETTINGS:
+        return _WITHOUT_SETTINGS[kind]
+    return function_activation(_OWN_MODULES[kind], (), {_SETTINGS[kind]: getattr(module, _SETTINGS[kind])})
 
 
 def rate_of(module: nn.Module) -> float | None:

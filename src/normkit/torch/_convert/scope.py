@@ -43,7 +43,7 @@ class Scope(Deferring):
 
     def defer_layer(self, layer: nn.Module, forward: Value, x: Value) -> Value:
         """One of PyTorch's that is converted, or one of normkit's classes."""
-        family, like = family_of(layer), self.like(x)
+        family, like = family_of(layer), x if type(x) is Tensor else self.like(x)
         assert family is not None
         if not (self.defers and self.is_tensor(like) and self.stores_its_state(layer)):
             return self.opaque(forward, self.settle(x))
@@ -77,7 +77,7 @@ class Scope(Deferring):
     def expect_strides(self, deferred: Deferred, stock_kind: Kind | None) -> None:
         if stock_kind is not None:
             x = deferred.x
-            wanted = strides.of_output(stock_kind, x)
+            wanted = strides.of_output(stock_kind, x, compiling=not self.eager)
             if wanted.strides != x.stride():
                 deferred.like = x.shape, wanted.strides, x.dtype, x.device
             # On a GPU, BatchNorm's depend on whether cuDNN would run.

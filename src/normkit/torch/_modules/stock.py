@@ -97,14 +97,17 @@ def unshare(call: Call[Tensor], saves_x: bool, saves_weight: bool, saves_bias: b
         call.residual = residual.clone()
     if call.modulation is not None and recomputes and call.modulation.shift is not None:
         call.modulation = call.modulation._replace(shift=call.modulation.shift.clone())
-    if (recomputes or call.modulation is not None) and bias is not None and not saves_bias:
-        call.bias = bias.clone()
+    if bias is not None and not saves_bias:
+        if call.modulation is not None:
+            call.bias = bias.clone()
+        else:
+            call.copies_bias = recomputes
 
 
 def run(call: Call[Tensor], layer: NormLayer = None) -> Tensor:
     """For an ordinary x."""
     x, kind, compiling = call.x, call.norm.kind, _is_compiling()
-    wanted, given = strides.of_output(kind, x), x.stride()
+    wanted, given = strides.of_output(kind, x, compiling), x.stride()
     if not wanted.known and call.modulation is None and call.slope is None and call.shortcut is None:
         check_call(call)
         return plain.with_operator(call)
@@ -164,8 +167,9 @@ def forward(
 
 def run_layer(layer: NormLayer, x: Tensor, following: Following) -> Tensor:
     """For an ordinary x. A layer of normkit's own classes keeps its own strides."""
-    own = getattr(type(layer), "_normkit_family", None)
-    family = own or layer.__dict__[CONVERSION].family
+    conversion = layer.__dict__.get(CONVERSION)
+    own = None if conversion is not None and conversion.is_layer else getattr(type(layer), "_normkit_family", None)
+    family = own or conversion.family
     call = family.describe(layer, x, following.activation.name, following.activation.negative_slope)
     following.attach(call)
     return calls.run(layer, call) if own else run(call, layer)

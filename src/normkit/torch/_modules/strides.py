@@ -59,11 +59,9 @@ def _for_layout(kind: Kind, shape: Sequence[int], strides: Sequence[int], on_cpu
 _for_known_layout = functools.lru_cache(maxsize=1024)(_for_layout)
 
 
-def of_output(kind: Kind, x: Tensor) -> Arrangement:
+def of_output(kind: Kind, x: Tensor, compiling: bool = False) -> Arrangement:
     """For BatchNorm on a GPU, cuDNN's."""
-    if torch.compiler.is_compiling():
-        return _for_layout(kind, x.shape, x.stride(), x.is_cpu)
-    return _for_known_layout(kind, x.shape, x.stride(), x.is_cpu)
+    return (_for_layout if compiling else _for_known_layout)(kind, x.shape, x.stride(), x.is_cpu)
 
 
 def preserved(x: Tensor) -> Arrangement:

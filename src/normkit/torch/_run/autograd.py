@@ -24,6 +24,7 @@ Tensors: TypeAlias = Sequence[Tensor | None]
 
 _is_compiling, _grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
 _other_threads, _active = _thread._count, recomputation.active
+_BIAS = Saved._fields.index("bias")
 _READ_AGAIN = ("weight", "bias", "slope", "running_mean", "running_var")
 _steps: "weakref.WeakValueDictionary[int, Step]" = weakref.WeakValueDictionary()
 
@@ -67,6 +68,8 @@ class KernelFunction(torch.autograd.Function):
         if others and dy is None:
             return step.without_first_output(*others)
         saved = ctx.saved_tensors + others
+        if _grad_enabled() and (bias := getattr(ctx, "bias", None)) is not None and saved[_BIAS] is not None:
+            saved = (*saved[:_BIAS], saved[_BIAS] + (bias - bias.detach()), *saved[_BIAS + 1 :])
         if not _is_compiling():
             return *step.gradients(dy, saved, needed), None
         like = [tensor for tensor, need in zip(step.shaped_like(dy, saved), needed, strict=False) if need]
@@ -171,6 +174,8 @@ class DifferentiablePlan(Plan, Step):
 
         x = given(saved.x, True, self.x.shape, self.x.dtype)
         bias = given(saved.bias, job.has_bias, self.parameter.shape, self.parameter.dtype)
+        if needed[2] and bias is not None and not bias.requires_grad:
+            bias = bias.detach().requires_grad_()
         residual = given(saved.residual, job.has_residual, self.x.shape, self.x.dtype)
         if job.keeps_bits:
             # Only the kernels know where each bit lies. For dy = 1 they give the activation's slope.
@@ -220,6 +225,9 @@ class Normalize(KernelFunction):
         y, statistics, bits = plan.forward(call, True, in_place)
         if in_place:
             ctx.mark_dirty(x)
+        if call.copies_bias:
+            # In here a copy costs no node in the graph.
+            ctx.bias, call.bias = bias, bias.clone()
         ctx.save_for_backward(*saved_by(plan.job, call, statistics, bits))
         if _active.saver is not None and (saver := recomputation.saver_in_charge()) is not None:
             plan.offer(saver, call, y, statistics)
