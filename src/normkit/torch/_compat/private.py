@@ -332,6 +332,14 @@ def stored_weight(layer: nn.Module) -> Tensor | None:
     return getattr(layer, "_parameters", {}).get("weight")
 
 
+def has_float32_state(layer: nn.Module) -> bool:
+    """Whether a BatchNorm has gamma and running statistics, in that type."""
+    try:
+        return layer._parameters["weight"].dtype is layer._buffers["running_mean"].dtype is torch.float32  # type: ignore[union-attr]
+    except (AttributeError, KeyError):
+        return False
+
+
 def named_tensors(module: nn.Module) -> dict[str, Any]:
     """Its own parameters and buffers, with None for those that it was built without."""
     try:

@@ -175,14 +175,18 @@ class Plan:
         (shape, strides, dtype, _), job, checked, dense = self.x, self.job, self._as_before, dy
         dx = self.empty_large(shape, strides, dtype)
         if checked is None or not checked.matches(dy, *checked.arrays(saved)):
-            checked = self._checked(dy, saved)
+            if not private.have_storage(dy):
+                return ()
+            if not self.x.fits(dy):
+                check_memory([dy], reaches([dy]))
+                dense = dx.copy_(dy)
+            if checked is None or not checked.matches(dense, *checked.arrays(saved)):
+                checked = self._checked(dense, saved)
         if checked is not None and not saved.statistics.storage_offset():
-            check_memory((dy, *checked.arrays(saved)), checked.reaches)
-        elif private.have_storage(dy):
-            check_memory([dy], reaches([dy]))
-            saved, dense = self.restored(saved), dy if self.x.fits(dy) else dx.copy_(dy)
+            check_memory((dense, *checked.arrays(saved)), checked.reaches)
         else:
-            return ()
+            check_memory([dense], reaches([dense]))
+            saved = self.restored(saved)
         if dtotal is not None:
             if not private.have_storage(dtotal):
                 return ()
