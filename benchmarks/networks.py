@@ -74,7 +74,7 @@ def joint() -> None:
         rivals = {f"no {one}": without(run, one) for one in everything if one in shown}
         rivals = {"normkit": run, **rivals, "none": without(run, *everything), "eager": step(model, inputs, True)}
         show(f"{'frozen ' * frozen}{name}, batch {batch}", race(rivals, DEVICE, range(9)))
-        print("    saved for backward:", {label: f"{saved_bytes(run) / 2**20:.0f} MB" for label, run in rivals.items()})
+        print("    saved for backward:", {label: f"{saved_bytes(run) / 1e6:.0f} MB" for label, run in rivals.items()})
 
 
 def low_memory() -> None:

@@ -26,7 +26,11 @@ COSTLY = {
     "test_gpu": r"tensor_cores|variant[1-9]|rows\[group",
     "test_gpu_trials": r"joint_steps\[covariance",
     "test_toolchain": r"dynamic_shapes\[inductor",
-    "test_tools": r"replays_renorm_and_masks\[triton",
+    "test_as_pytorch": r"strides\[(rms|group)",
+    "test_cpu_runtime": r"cache_left_by",
+    "test_distributed": r"gloo\[layers",
+    "test_joint": r"gpu_kernels\[136",
+    "test_tools": r"replays_renorm_and_masks\[triton|whole_networks\[resnet50",
     "test_low_memory": r"(group|instance|foreign|frozen).*-triton",
 }
 

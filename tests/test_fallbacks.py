@@ -93,8 +93,8 @@ print(*(warning.message for warning in caught), sep="\\n")
 
 # PyTorch's own code needs some of these names, so each is back once normkit has looked for it.
 WITHOUT = """
-import importlib.util, operator, sys, warnings, torch
-places = [(operator.attrgetter(path.rpartition(".")[0])(torch), path.rpartition(".")[2]) for path in {paths}]
+import functools, importlib.util, sys, warnings, torch
+places = [(functools.reduce(getattr, path.split(".")[:-1], torch), path.split(".")[-1]) for path in {paths}]
 places = [(owner, name, getattr(owner, name)) for owner, name in places if name in vars(owner)]
 for owner, name, _ in places:
     delattr(owner, name)

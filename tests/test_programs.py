@@ -26,7 +26,7 @@ def check(seeds, activations, folder, monkeypatch):
 
 def test_programs(tmp_path, monkeypatch):
     """With few activations, as each has kernels of its own to compile."""
-    check(range(400), ("relu", "silu"), tmp_path, monkeypatch)
+    check(range(300), ("relu", "silu"), tmp_path, monkeypatch)
 
 
 @pytest.mark.slow

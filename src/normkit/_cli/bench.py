@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import itertools
 import os
 from collections.abc import Callable, Iterable
@@ -114,6 +115,7 @@ def _peak_bytes(step: Callable[[], object], device: torch.device) -> int | None:
         return torch.cuda.max_memory_allocated(device) - before
     if device.type != "cpu":
         return None
+    gc.collect()  # or older tensors that it frees would count against the step
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it reports its own start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()

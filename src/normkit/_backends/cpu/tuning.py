@@ -20,7 +20,7 @@ LONG_ROW = 1 << 15  # longer rows are cut
 ROW_PIECE = 2048
 SHORT_RUN = 64
 # Of a module's input. Below this, inference would spend more in Python than it saves.
-INFERENCE_FROM = {"block": 1 << 18, "foreign norm": 1 << 16, "layer norm": 1 << 15, "batch norm": 1 << 19}
+INFERENCE_FROM = {"block": 1 << 18, "foreign norm": 1 << 16}
 
 # How much is summed in float32, before the sums move to float64.
 STRETCH = 32 * LANES  # elements of a run or a row

@@ -130,7 +130,7 @@ def version(tensor: Tensor) -> object:
 
 transforms_active = _private("_C._are_functorch_transforms_active", lambda: True)
 _dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
-_tracing_state = _private("_C._get_tracing_state", lambda: torch.jit.is_tracing() or None)
+tracing_state = _private("_C._get_tracing_state", lambda: torch.jit.is_tracing() or None)
 outside_function_modes = _private("_C.DisableTorchFunction", contextlib.nullcontext)
 _outside_transforms = _private("_C._DisableFuncTorch", contextlib.nullcontext)
 is_transformed = _private("_C._functorch.is_functorch_wrapped_tensor", lambda t: torch.func.debug_unwrap(t) is not t)
@@ -146,14 +146,14 @@ def differentiating_forward() -> bool:
 def operations_are_watched() -> bool:
     """Whether something needs to see PyTorch's operations, and would miss a kernel."""
     level = getattr(forward_ad, "_current_level", 0)
-    return level >= 0 or _dispatch_modes() > 0 or transforms_active() or _tracing_state() is not None
+    return level >= 0 or _dispatch_modes() > 0 or transforms_active() or tracing_state() is not None
 
 
 def recording() -> bool:
     """Whether a tracer or an exporter is at work. `torch.fx` replaces `Module.__call__` while it traces."""
     if _is_compiling():
         return exporting()
-    return nn.Module.__call__ is not _MODULE_CALL or _tracing_state() is not None
+    return nn.Module.__call__ is not _MODULE_CALL or tracing_state() is not None
 
 
 def _unwrapped(tensor: Tensor) -> Tensor:
@@ -330,14 +330,6 @@ def is_plain_call(module: nn.Module) -> bool:
 def stored_weight(layer: nn.Module) -> Tensor | None:
     """None if it is computed, as asking for it would compute it again."""
     return getattr(layer, "_parameters", {}).get("weight")
-
-
-def has_float32_state(layer: nn.Module) -> bool:
-    """Whether a BatchNorm has gamma and running statistics, in that type."""
-    try:
-        return layer._parameters["weight"].dtype is layer._buffers["running_mean"].dtype is torch.float32  # type: ignore[union-attr]
-    except (AttributeError, KeyError):
-        return False
 
 
 def named_tensors(module: nn.Module) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from normkit import _moved
 from normkit._backends.cpu import tuning
 from normkit.torch._compat import patches, private
-from normkit.torch._convert import foreign, known, layers, wrappers
+from normkit.torch._convert import foreign, layers, wrappers
 from normkit.torch._convert.conversion import LOW_MEMORY, Conversion, Value, Version, installed, restore_forward
 from normkit.torch._convert.handwritten import foreign_version, handwritten_version
 from normkit.torch._convert.joining import JoiningScope
@@ -31,7 +31,9 @@ from normkit.torch._run.checks import refuse_to_script
 __getattr__ = _moved.finder(__name__)
 
 MethodName = tuple[str, str]  # of the class that defines it, and its own
-_is_compiling, _is_tracing, _grad_enabled = torch.compiler.is_compiling, torch.jit.is_tracing, torch.is_grad_enabled
+_is_compiling, _grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
+# Quicker, and enough for a plain tensor: the exporter brings a subclass.
+_in_dynamo = torch.compiler.is_dynamo_compiling
 
 
 def conversion_of(module: nn.Module) -> Conversion | None:
@@ -81,23 +83,10 @@ def why_not_rewritten(kind: Any) -> str | None:
 
 
 def _optional_as(kind: Any, family: Family | None, is_layer: bool) -> str | None:
-    if family in (calls.LAYER, calls.BATCH) and not layers.has_own_forward(kind):
-        return f"{family.kind} norm"
-    if family is calls.BATCH and known.applies_activation(kind):
-        return "block"
     if is_layer:
         return "foreign norm" if family is None and kind not in foreign.REGISTERED else None
     only_fuses = layers.stock_family(kind) is None and handwritten_version(kind) in (None, run_in_turn)
     return "block" if only_fuses else None
-
-
-def _infers_as_pytorch(layer: nn.Module) -> bool:
-    """Not with a mask, with a tool at work, or with statistics that are a batch's or are kept wider."""
-    state = layer.__dict__
-    if half.PRECISE not in state:
-        return True
-    unwatched = state[half.PRECISE] is None and state["_mask_for"] is None and state["_stand_in"] is None
-    return unwatched and private.has_float32_state(layer)
 
 
 def _run_version(version: Version, module: nn.Module, fuses: bool, arguments: Value, keywords: Value) -> Value:
@@ -173,10 +162,7 @@ def _forward_in_place_of(original: Any) -> FunctionType:
         conversion = self.__dict__.get(CONVERSION)
         if conversion and conversion.optional_as and arguments and not (self.training or _grad_enabled()):
             x, least = arguments[0], tuning.INFERENCE_FROM[conversion.optional_as]
-            # PyTorch's own layer is one launch on a GPU too, where the others are several.
-            serves = type(x) is Tensor and (x.is_cpu or conversion.version is None)
-            serves = serves and (conversion.family is None or (not keywords and _infers_as_pytorch(self)))
-            if serves and not (_is_compiling() or _is_tracing()) and x.numel() < least:
+            if type(x) is Tensor and x.is_cpu and not (_in_dynamo() or private.tracing_state()) and x.numel() < least:
                 return type(self).forward(self, *arguments, **keywords)
         if conversion is None or not conversion.stands_for(type(self).forward):
             if conversion is None or _is_compiling() or not _follow_class(self, conversion):
@@ -184,6 +170,9 @@ def _forward_in_place_of(original: Any) -> FunctionType:
             conversion = self.__dict__[CONVERSION]
         version = conversion.version
         if version is None:
+            infers = len(arguments) == 1 and not (keywords or self.training or _grad_enabled() or _in_dynamo())
+            if infers and (y := stock.infer(self, conversion.family, *arguments)) is not None:
+                return y
             if "x" in keywords:  # RMSNorm's name for it
                 return stock.forward(self, keywords.pop("x"), **keywords)
             return stock.forward(self, *arguments, **keywords)

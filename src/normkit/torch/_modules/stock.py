@@ -10,8 +10,10 @@ from normkit._core.activations import DEFAULT_SLOPE, is_gated
 from normkit._core.call import Call, Modulation
 from normkit.torch._compat import private
 from normkit.torch._modules import calls, half, strides
-from normkit.torch._modules.calls import BATCH_OPTIONS, CONVERSION, NormLayer
+from normkit.torch._modules.calls import BATCH_OPTIONS, CONVERSION, Family, NormLayer
 from normkit.torch._run import modulation, plain
+from normkit.torch._run.cache import prepare
+from normkit.torch._run.checkpointing import kernel_threads
 from normkit.torch._run.checks import check_call
 from normkit.torch._run.dispatch import normalize
 
@@ -163,6 +165,19 @@ def forward(
     if scale is not None or shift is not None or activation == "prelu":
         modulation.take(call, scale, shift)
     return run(call, layer) if ordinary else _run_layer(layer, call)
+
+
+def infer(layer: NormLayer, family: Family, x: object) -> Tensor | None:
+    """Straight to the plan, for a layer alone in eval mode without gradients. None where `forward` has more to do."""
+    state = layer.__dict__
+    if not is_ordinary(x) or family.kind == "instance" or state.get("_mask_for") or state.get("_stand_in"):
+        return None
+    wanted = strides.of_output(family.kind, x)
+    if not (wanted.stable and wanted.strides == x.stride() and (threads := kernel_threads())):
+        return None
+    call = family.describe(layer, x, None, DEFAULT_SLOPE)
+    plan = prepare(call, threads)
+    return None if plan is None or plan.arranges else plan.forward(call, keeps=False)[0]
 
 
 def run_layer(layer: NormLayer, x: Tensor, following: Following) -> Tensor:
