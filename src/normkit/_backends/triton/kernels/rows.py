@@ -88,16 +88,16 @@ def _write_output(call, row, start, x, centre, rest, scale, V: tl.constexpr):
 def _moments_of_whole_rows(call, row, pivot, V: tl.constexpr):
     """The mean less the pivot, and the variance."""
     distances, offset = (), tl.zeros_like(pivot)
-    total = real(tl.zeros((V.positions, V.channels), tl.int32), V)
+    total = real(tl.full((V.positions, V.channels), 0, tl.int32), V)
     squares = total
-    for chunk in tl.static_range(V.chunks):
+    for chunk in tl.static_range(tl.constexpr(V.chunks)):
         place = _place(call, row, chunk * V.channels, V)
         x = read_input(call, place, V)
         distances += (tl.where(place.inside, x - pivot, 0) if V.centred else x,)
         total += distances[chunk]
     if V.centred:
         offset = tl.sum(total, 1, keep_dims=True) / real(call.channels, V)
-    for chunk in tl.static_range(V.chunks):
+    for chunk in tl.static_range(tl.constexpr(V.chunks)):
         distance = distances[chunk]
         if V.centred:
             distance = tl.where(_columns(call, chunk * V.channels, V)[1], distance - offset, 0)
@@ -138,9 +138,9 @@ def forward(call, V: tl.constexpr):
     if V.chunks > 0:
         # Before any store, so that the compiler keeps x in registers.
         values = ()
-        for chunk in tl.static_range(V.chunks):
+        for chunk in tl.static_range(tl.constexpr(V.chunks)):
             values += (read_input(call, _place(call, row, chunk * V.channels, V), V),)
-        for chunk in tl.static_range(V.chunks):
+        for chunk in tl.static_range(tl.constexpr(V.chunks)):
             _write_output(call, row, chunk * V.channels, values[chunk], centre, rest, scale, V)
     else:
         for start in range(0, call.channels, V.channels):
