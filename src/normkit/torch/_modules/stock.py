@@ -172,8 +172,11 @@ def infer(layer: NormLayer, family: Family, x: object) -> Tensor | None:
     state = layer.__dict__
     if not is_ordinary(x) or family.kind == "instance" or state.get("_mask_for") or state.get("_stand_in"):
         return None
+    # Before anything reads x's shape, which a tracer would record.
+    if not (threads := kernel_threads()):
+        return None
     wanted = strides.of_output(family.kind, x)
-    if not (wanted.stable and wanted.strides == x.stride() and (threads := kernel_threads())):
+    if not (wanted.stable and wanted.strides == x.stride()):
         return None
     call = family.describe(layer, x, None, DEFAULT_SLOPE)
     plan = prepare(call, threads)
