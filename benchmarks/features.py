@@ -1,9 +1,12 @@
 """The options, the NumPy layers, sync, and the cost of a call."""
 
+import functools
 import itertools
 import tempfile
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,6 +16,7 @@ from torch import Tensor, distributed, nn
 import normkit.numpy
 import normkit.torch as nk
 from normkit._cli.timing import race
+from normkit._core import cache, settings
 
 CPU = torch.device("cpu")
 
@@ -118,17 +122,37 @@ def numpy() -> None:
             show(f"{'×'.join(map(str, shape))} axis={axis} {dtype.__name__}", race(rivals, CPU, range(11)))
 
 
-def host() -> None:
+def host(x: Tensor | None = None) -> None:
     """A chain of 50 tiny BatchNorm + ReLU layers, where the time to make the calls is all there is."""
-    x = torch.randn(8, 64, 8, 8, device=DEVICE, dtype=torch.bfloat16).contiguous(memory_format=torch.channels_last)
+    if x is None:
+        x = torch.randn(8, 64, 8, 8, device=DEVICE, dtype=torch.bfloat16).contiguous(memory_format=torch.channels_last)
     models = {
-        name: prepare(nn.Sequential(*(part for _ in range(50) for part in (nn.BatchNorm2d(64), nn.ReLU(True))))).to(
-            DEVICE
-        )
+        name: prepare(
+            nn.Sequential(*(part for _ in range(50) for part in (nn.BatchNorm2d(x.shape[1]), nn.ReLU(True))))
+        ).to(x.device)
         for name, prepare in (("normkit", nk.convert), ("eager", lambda model: model))
     }
     rivals = {name: step(model, x.requires_grad_(), lambda model=model: model(x)) for name, model in models.items()}
     show("a layer", {name: seconds / 50 for name, seconds in race(rivals, DEVICE, range(41)).items()})
+
+
+def launches() -> None:
+    """The host's part of that chain on the GPU's path, with the launches stubbed out. It needs no GPU."""
+    from normkit._backends.triton import runtime, verdicts
+
+    def load(kernel: runtime.Kernel, *arguments: Any) -> None:
+        create(kernel, *arguments)
+        kernel.compiled = SimpleNamespace(function=0, packed_metadata=0, run=lambda *arguments: None)
+
+    create = runtime.Kernel.__init__
+    with (
+        mock.patch.multiple(runtime, INTERPRETED=True, kernel_for=functools.cache(runtime.Kernel)),
+        mock.patch.object(runtime.Kernel, "__init__", load),
+        mock.patch.object(verdicts, "ENABLED", False),
+        mock.patch.object(settings, "BACKEND", "triton"),
+        mock.patch.object(cache, "plans", {}),
+    ):
+        host(torch.randn(2, 8, 2, 2).contiguous(memory_format=torch.channels_last))
 
 
 def shapes() -> None:
@@ -174,4 +198,4 @@ def sync() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, options, guards, numpy, host, shapes, sync)
+    run_sections(__doc__, options, guards, numpy, host, launches, shapes, sync)

@@ -27,13 +27,14 @@ def allow_everywhere(monkeypatch):
     def counted(step, run):
         def run_and_count(*arguments):
             result = run(*arguments)
-            taken.update([step] * (result is not None))
+            if not torch.compiler.is_compiling():
+                taken.update([step] * (result is not None))
             return result
 
         return run_and_count
 
     for name, step in STEPS.items():
-        monkeypatch.setitem(cpu_tuning.JOINT_LIMITS, name, dict.fromkeys(every_type, Limit(0)))
+        monkeypatch.setitem(cpu_tuning.JOINT_LIMITS, name, dict.fromkeys(every_type, Limit(0, least_bytes_first=0)))
         monkeypatch.setitem(triton_tuning.JOINT_LIMITS, name, dict.fromkeys(on_triton.get(name, every_type), Limit(0)))
         monkeypatch.setattr(step, "run", counted(name, step.run))
     monkeypatch.setattr(triton_tuning, "CARDS", {})

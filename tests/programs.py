@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 import runpy
 import textwrap
 
@@ -298,6 +299,30 @@ class Writer:
         return HEADER + "class Program(Parts):\n" + "\n\n".join([*methods, self.method("forward", 2, 8, result)]) + "\n"
 
 
+class StraightWriter(Writer):
+    """Programs with little that a replay cannot stand for."""
+
+    def norm(self, width):
+        return super().norm(width) if width == "wide" else self.pick("bn", "other", "tied", "fixed", "group", "unit")
+
+    def condition(self):
+        return self.pick("self.flag", "not self.flag", "self.training", "self.conv is not None")
+
+    def expression(self, width, depth=2):
+        code = super().expression(width, depth)
+        return self.expression(width, depth) if re.search(r"\[|\b[st]\b|\(\d|watcher|running", code) else code
+
+    def statement(self, depth, in_loop):
+        name = self.variable(width := self.pick("narrow", "narrow", "wide"))
+        line = f"{name} {self.pick('=', '=', '+=')} {self.expression(width)}"
+        return self.pick(line, line, f"if {self.condition()}:\n    {line}")
+
+    def program(self):
+        start = "a = self.point(x)\nb = self.conv(x)\nw = self.widen(a)\nv = w * 2\n"
+        body = f"{start}{self.block(0, most=6)}\nreturn {self.expression('narrow')} + self.narrow(w)"
+        return f"{HEADER}class Program(Parts):\n    def forward(self, x):\n{textwrap.indent(body, ' ' * 8)}\n"
+
+
 ODD_STRIDES = (
     ".transpose(2, 3)",
     ".contiguous()",
@@ -337,7 +362,8 @@ def observe(model, x, with_gradients):
     seen["aliases"], seen["random state"] = list(map(storages.index, storages)), torch.get_rng_state().tolist()
     losses = [(tensor * torch.randn(tensor.shape)).sum() for tensor in outputs if tensor.requires_grad]
     try:
-        named = ({"x": leaf} if with_gradients else {}) | dict(model.named_parameters())
+        learning = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        named = ({"x": leaf} if with_gradients else {}) | learning
         gradients = torch.autograd.grad(sum(losses), list(named.values()), allow_unused=True) if losses else ()
     except RuntimeError as error:
         assert "modified" in str(error)
@@ -345,24 +371,7 @@ def observe(model, x, with_gradients):
     return seen | {f"gradient of {name}": gradient for name, gradient in zip(named, gradients, strict=False)}
 
 
-def mismatches(seed, folder, activations):
-    """Between a program and its converted copy."""
-    rng, path = random.Random(seed), folder / f"program_{seed}.py"
-    path.write_text(Writer(seed, activations).program())
-    torch.manual_seed(seed)
-    original = randomized(runpy.run_path(str(path))["Program"]().double())
-    original.tied.running_mean, original.tied.running_var = original.bn.running_mean, original.bn.running_var
-    layout = rng.choice([torch.contiguous_format, torch.channels_last, torch.channels_last])
-    original.to(memory_format=layout).train(rng.random() < 0.8)
-    converted = nk.convert(copy.deepcopy(original), low_memory=seed % 3 == 0)
-    # PyTorch's InstanceNorm is wrong for a gradient in another layout.
-    original.instance.register_forward_hook(lambda module, inputs, y: _ContiguousGradient.apply(y))
-    for name in rng.sample(["bn", "other", "relu", "widen", "unit", "pool"], rng.choice([0, 0, 0, 1])):
-        for model in (original, converted):
-            getattr(model, name).register_forward_hook(_doubled)
-    x = torch.randn(3, 8, SIZE, SIZE, dtype=torch.float64).contiguous(memory_format=layout)
-    with_gradients = rng.random() < 0.85
-    wanted, actual = (observe(model, x, with_gradients) for model in (original, converted))
+def differences(wanted, actual):
     scale = max([float(value.abs().max()) for value in wanted.values() if isinstance(value, torch.Tensor)])
 
     def differs(name, value):
@@ -371,3 +380,32 @@ def mismatches(seed, folder, activations):
         return not torch.allclose(actual[name], value, rtol=1e-7, atol=1e-9 * scale)
 
     return [name for name, value in wanted.items() if differs(name, value)]
+
+
+def _built(writer, seed, folder, rng):
+    """A converted program, the original, and an input."""
+    (path := folder / f"{type(writer).__name__}_{seed}.py").write_text(writer.program())
+    torch.manual_seed(seed)
+    original = randomized(runpy.run_path(str(path))["Program"]().double())
+    original.tied.running_mean, original.tied.running_var = original.bn.running_mean, original.bn.running_var
+    layout = rng.choice([torch.contiguous_format, torch.channels_last])
+    original.to(memory_format=layout).train(rng.random() < 0.75)
+    x = torch.randn(3, 8, SIZE, SIZE, dtype=torch.float64).contiguous(memory_format=layout)
+    return nk.convert(copy.deepcopy(original), low_memory=seed % 3 == 0), original, x
+
+
+def straight_program(seed, folder):
+    return _built(StraightWriter(seed, ("relu", "silu")), seed, folder, random.Random(seed))
+
+
+def mismatches(seed, folder, activations):
+    """Between a program and its converted copy."""
+    rng = random.Random(seed)
+    converted, original, x = _built(Writer(seed, activations), seed, folder, rng)
+    # PyTorch's InstanceNorm is wrong for a gradient in another layout.
+    original.instance.register_forward_hook(lambda module, inputs, y: _ContiguousGradient.apply(y))
+    for name in rng.sample(["bn", "other", "relu", "widen", "unit", "pool"], rng.choice([0, 0, 0, 1])):
+        for model in (original, converted):
+            getattr(model, name).register_forward_hook(_doubled)
+    with_gradients = rng.random() < 0.85
+    return differences(*(observe(model, x, with_gradients) for model in (original, converted)))

@@ -65,24 +65,26 @@ class Limit(NamedTuple):
 
     least_bytes: int  # of the tensor that the step does without: where the passes saved outweigh its own cost
     most_inputs: int = 1 << 30  # the convolution's channels; the work that a step adds grows with them
+    least_bytes_first: int | None = None  # in channels first; None where it never pays
 
 
 class PointwiseInputs(NamedTuple, Generic[Array]):
-    x: Array  # (rows, inputs)
+    x: Array  # images, dense in the layout of the job
     weight: Array  # (outputs, inputs)
     gamma: Array
     beta: Array
 
 
 class Pointwise(Protocol[Array]):
-    """A 1×1 convolution and its BatchNorm, from one forward pass to its backward pass."""
+    """A 1×1 convolution and its BatchNorm."""
 
-    bit_bytes: int
+    def measure(self, inputs: PointwiseInputs[Array], *, kept: Sequence[Array]) -> Array:
+        """Gives the convolution's mean and variance in float64, and fills `kept` for the other two."""
 
-    def forward(
-        self, inputs: PointwiseInputs[Array], *, residual: Array | None, y: Array, bits: Array | None
-    ) -> tuple[Array, Sequence[Array]]:
-        """Gives the output's mean and variance in float64, and what the backward pass must be given as `kept`."""
+    def write(
+        self, inputs: PointwiseInputs[Array], *, kept: Sequence[Array], residual: Array | None, y: Array,
+        bits: Array | None,
+    ) -> None: ...  # fmt: skip
 
     def backward(
         self, inputs: PointwiseInputs[Array], dy: Array, *, bits: Array | None, kept: Sequence[Array],
@@ -94,8 +96,6 @@ class Pointwise(Protocol[Array]):
 class Pool(Protocol[Array]):  # type: ignore[misc]
     """Max pooling of a norm's input. A choice is the winner's place in its window."""
 
-    choice_dtype: str
-
     def choose(self, x: Array, *, signs: Array, winners: Array, choices: Array) -> None: ...
 
     def spread(self, x: Array, *, line: Array, dwinners: Array, choices: Array, dx: Array) -> None:
@@ -103,9 +103,17 @@ class Pool(Protocol[Array]):  # type: ignore[misc]
 
 
 class JointBackend(Protocol[Array]):
-    """Both may raise `Unavailable`."""
+    @property
+    def choice_dtype(self) -> str: ...
 
-    def pointwise(self, job: Job, inputs: int) -> Pointwise[Array]: ...
+    def pointwise_bit_bytes(self, job: Job) -> int:
+        """Sizes may be symbolic."""
+
+    def kept_by_pointwise(self, weight: Array) -> list[Array]:
+        """Empty arrays."""
+
+    def pointwise(self, job: Job, inputs: int) -> Pointwise[Array]:
+        """May raise `Unavailable`, as may `pool`."""
 
     def pool(self, window: Window, dtype: str) -> Pool[Array]: ...
 

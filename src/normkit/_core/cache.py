@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-_MOST_KEYS = 2048
+_MOST_KEYS = 4096
 
 # Each interface has keys and plans of its own form.
 plans: dict[Hashable, Any] = {}

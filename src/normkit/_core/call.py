@@ -44,6 +44,9 @@ class Call(Generic[Array]):
     renorm: tuple[float, float] | None = None  # r_max and d_max
     copies_bias: bool = False  # for the backward pass, as the caller may overwrite it
     group: Any = None  # of `torch.distributed`: the ranks that share the batch, or with ghost batches the update
+    recomputes: bool = False  # asks the compiler not to save the output
+    plan: Any = None  # that ran it
+    is_direct: bool = False  # the plan took the caller's own tensors, and gave the result
 
     def replace(self, **changes: Any) -> "Call[Array]":
         return Call(**vars(self) | changes)

@@ -13,7 +13,7 @@ from normkit._core import settings
 from normkit._core.activations import DEFAULT_SLOPE
 from normkit.torch import functional
 from normkit.torch._compat import patches
-from normkit.torch._modules import calls, half
+from normkit.torch._modules import calls, decisions, half
 from normkit.torch._modules.calls import BATCH_OPTIONS
 from normkit.torch._run import modulation
 from normkit.torch._run.checks import NOT_QUANTIZABLE, refuse_to_script
@@ -64,7 +64,7 @@ class Layer(_AnyModule):
         call.residual, call.mask = residual, mask
         if scale is not None or shift is not None or activation == "prelu":
             modulation.take(call, scale, shift)
-        return calls.run(self, call)
+        return decisions.run(self, call, calls.run)
 
     def _traced(self, x: object, *, negative_slope: float, **given: object) -> Any:
         """Under `torch.fx` the layer is one node, as PyTorch's layers are."""

@@ -30,6 +30,21 @@ class CpuJointBackend(NamedTuple):
     team: Team
     threads: int
 
+    @property
+    def choice_dtype(self) -> str:
+        return pooling.CHOICE_DTYPE
+
+    def pointwise_bit_bytes(self, job: Job) -> int:
+        view = job.layout
+        return ((view.rows * view.span + pointwise.HEIGHT) * padded(view.channels) + self.threads * BIT_SLACK) // 8
+
+    def kept_by_pointwise(self, weight: Tensor) -> list[Tensor]:
+        """The pivot, mean(x) - pivot, W cov(x), the variance, and how much of it cancels."""
+        outputs, inputs = weight.shape[:2]
+        return [
+            weight.new_empty(shape, dtype=torch.float64) for shape in (inputs, inputs, (outputs, inputs), outputs, 1)
+        ]
+
     def pointwise(self, job: Job, inputs: int) -> "CpuPointwise":
         return CpuPointwise(job, inputs, self)
 
@@ -44,17 +59,10 @@ class CpuJointBackend(NamedTuple):
 
 class CpuPointwise:
     def __init__(self, job: Job, inputs: int, backend: CpuJointBackend) -> None:
-        self.job, self.inputs, self.outputs, self.rows = job, inputs, job.layout.channels, job.layout.rows
-        self.narrow, self.wide, self.backend, self.workers = (
-            padded(inputs),
-            padded(self.outputs),
-            backend,
-            backend.threads,
-        )
-        self.real = getattr(torch, job.parameter_dtype)
-        bits = (self.rows + pointwise.HEIGHT) * self.wide + self.workers * BIT_SLACK
-        self.bit_bytes = bits // 8 if job.keeps_bits else 0
-        plain = Variant(order="pointwise", dtype=job.dtype)
+        view, self.job, self.backend, self.workers = job.layout, job, backend, backend.threads
+        self.inputs, self.outputs, self.rows, self.span = inputs, view.channels, view.rows * view.span, view.span
+        self.narrow, self.wide, self.real = padded(inputs), padded(self.outputs), getattr(torch, job.parameter_dtype)
+        plain = Variant(order="pointwise", dtype=job.dtype, channels_first=view.span > 1)
         activated = plain._replace(activation=job.activation, keeps_bits=job.keeps_bits)
         self.sums_variant = activated._replace(writes_dresidual=job.writes_dresidual)
         self.find_moments, self.write_outputs, self.find_gradient_sums, self.write_input_gradient = (
@@ -68,16 +76,21 @@ class CpuPointwise:
         )
 
     def _run(self, kernel: Kernel, x: Tensor, pivot: Tensor, **arrays: Tensor | None) -> None:
+        arrays["x"], streams = x, self.job.layout.size * x.itemsize >= tuning.STREAMED_FROM
+        for name in pointwise.TENSORS if self.span > 1 else ():
+            if (planes := arrays.get(name)) is not None:
+                arrays[f"planes_of_{name}"] = planes
+                arrays[name] = planes.new_zeros(self.workers, pointwise.STAGED, planes.shape[1])
         self.backend.launch(
             kernel,
             _pack_pointwise,
-            x=x,
-            pivot=pivot,
+            pivot=pivot.to(self.real),
             scratch=x.new_zeros(self.workers, pointwise.BLOCK, self.narrow + self.wide, dtype=self.real),
             negative_slope=self.job.negative_slope,
-            streams=self.job.layout.size * x.itemsize >= tuning.STREAMED_FROM,
+            streams=streams and self.span == 1,
+            streams_planes=streams,
             reduce_ahead=2 * pointwise.HEIGHT * self.outputs,
-            **{name: getattr(self, name) for name in ("rows", "inputs", "outputs", "narrow", "wide")},
+            **{name: getattr(self, name) for name in ("rows", "span", "inputs", "outputs", "narrow", "wide")},
             **arrays,
         )
 
@@ -100,37 +113,49 @@ class CpuPointwise:
         shift = inputs.beta - scale * (weights @ offset)
         return {"weights": self._padded(weights.T), "scale": scale.to(self.real), "shift": shift.to(self.real)}
 
-    def forward(
-        self, inputs: PointwiseInputs[Tensor], *, residual: Tensor | None, y: Tensor, bits: Tensor | None
-    ) -> tuple[Tensor, Sequence[Tensor]]:
-        x, weights = inputs.x, inputs.weight.double()
-        pivot = x[:: self.rows // _PIVOT_SAMPLES + 1].double().mean(0).to(self.real)
+    def measure(self, inputs: PointwiseInputs[Tensor], *, kept: Sequence[Tensor]) -> Tensor:
+        x, weights, places = inputs.x, inputs.weight.double(), inputs.x.shape[2:].numel()
+        samples = torch.arange(0, self.rows, self.rows // _PIVOT_SAMPLES + 1, device=x.device)
+        pivot = x.flatten(2)[samples // places, :, samples % places].double().mean(0).to(self.real)
         products, sums = self._correlation(self.find_moments, self.inputs, x, pivot)
-        offset = sums / self.rows  # mean(x) - pivot
+        offset = sums / self.rows
         covariance = products / self.rows - offset.outer(offset)
         weighted_covariance = weights @ covariance
         variance = (weighted_covariance * weights).sum(1).clamp(min=0)
         cancellation = (weights.square() @ covariance.diagonal() / (variance + self.job.eps)).mean()
-        if x.dtype == torch.float32 and cancellation > _MOST_CANCELLATION:
+        for room, values in zip(kept, (pivot, offset, weighted_covariance, variance, cancellation), strict=True):
+            room.copy_(values)
+        return torch.stack((weights @ (pivot + offset), variance))
+
+    def write(
+        self, inputs: PointwiseInputs[Tensor], *, kept: Sequence[Tensor], residual: Tensor | None, y: Tensor,
+        bits: Tensor | None,
+    ) -> None:  # fmt: skip
+        pivot, offset, _, variance, _ = kept
+        line = self._line(inputs, offset, variance)
+        self._run(self.write_outputs, inputs.x, pivot, out=y, residual=residual, bits=bits, **line)
+
+    def _summing_kernel(self, cancellation: Tensor) -> Kernel:
+        if self.job.dtype == "float32" and cancellation > _MOST_CANCELLATION:
             with contextlib.suppress(Unavailable):
                 variant = self.sums_variant._replace(sums_in_float64=True)
-                self.find_gradient_sums = compiled_kernel(pointwise.find_gradient_sums, pointwise.RECORD, variant)
-        line = self._line(inputs, offset, variance)
-        self._run(self.write_outputs, x, pivot, out=y, residual=residual, bits=bits, **line)
-        return torch.stack((weights @ (pivot + offset), variance)), (pivot, offset, weighted_covariance, variance)
+                return compiled_kernel(pointwise.find_gradient_sums, pointwise.RECORD, variant)
+        return self.find_gradient_sums
 
     def backward(
         self, inputs: PointwiseInputs[Tensor], dy: Tensor, *, bits: Tensor | None, kept: Sequence[Tensor],
         dx: Tensor | None, dz: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-        x, weights, (pivot, offset, weighted_covariance, variance) = inputs.x, inputs.weight.double(), kept
+        x, weights = inputs.x, inputs.weight.double()
+        pivot, offset, weighted_covariance, variance, cancellation = kept
         inverse_std = (variance + self.job.eps).rsqrt()
         scale = inputs.gamma * inverse_std
         folded = self._padded(weights * scale[:, None])
-        partial = dx if dx is None or dx.dtype == self.real else torch.empty_like(dx, dtype=self.real)
+        in_place = dx is None or (dx.dtype == self.real and self.span == 1)
+        partial = dx if in_place else x.new_empty(x.numel(), dtype=self.real)
         arrays = {"dy": dy, "dz": dz, "bits": bits, "folded": folded, "partial": partial}
         arrays |= self._line(inputs, offset, variance)
-        products, dbeta = self._correlation(self.find_gradient_sums, self.outputs, x, pivot, **arrays)
+        products, dbeta = self._correlation(self._summing_kernel(cancellation), self.outputs, x, pivot, **arrays)
         products = products.T - dbeta.outer(offset)
         dgamma = (products * weights).sum(1) * inverse_std
         through_variance = (dgamma * inverse_std)[:, None]
@@ -145,8 +170,6 @@ class CpuPointwise:
 
 
 class CpuPool:
-    choice_dtype = pooling.CHOICE_DTYPE
-
     def __init__(self, window: Window, dtype: str, backend: CpuJointBackend) -> None:
         self.sizes, self.launch, variant = window._asdict(), backend.launch, Variant(order="pooling", dtype=dtype)
         self.chooser = compiled_kernel(pooling.choose, pooling.RECORD, variant)

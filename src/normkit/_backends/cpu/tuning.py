@@ -32,10 +32,18 @@ SPINS = 1 << 13  # a thread's turns of waiting before it sleeps: about 0.2 ms
 FEWEST_JOINED = 1 << 19  # elements; no joint step runs below this, which spares small calls the other tests
 JOINT_LIMITS: dict[str, dict[str, Limit]] = {
     "covariance": {
-        **({"float32": Limit(8 << 20, most_inputs=64 if AVX512 else 24)} if AVX else {}),
-        **({"bfloat16": Limit(16 << 20, most_inputs=16)} if AVX512 else {}),
+        **(
+            {
+                "float32": Limit(
+                    8 << 20, most_inputs=64 if AVX512 else 24, least_bytes_first=16 << 20 if AVX512 else None
+                )
+            }
+            if AVX
+            else {}
+        ),
+        **({"bfloat16": Limit(16 << 20, most_inputs=16, least_bytes_first=16 << 20)} if AVX512 else {}),
     },
-    "pooling": dict.fromkeys(("float32", "bfloat16"), Limit(3 << 20)),
+    "pooling": dict.fromkeys(("float32", "bfloat16"), Limit(3 << 20, least_bytes_first=3 << 20)),
     "scaled weights": dict.fromkeys(("float32", "bfloat16"), Limit(6 << 20)),
     "branch sum": {},
 }

@@ -3,7 +3,7 @@
 import torch
 
 from normkit._backends.triton import runtime, verdicts
-from normkit._backends.triton.joint import TritonPointwise, TritonPool
+from normkit._backends.triton.joint import CHOICE_DTYPE, TritonPointwise, TritonPool, kept_by_pointwise
 from normkit._backends.triton.plan import Build, ChannelKernels, RowKernels, Sharing, kernels_for, statistics_bytes
 from normkit._backends.triton.tiling import channel_tile, row_tile
 from normkit._backends.triton.trials import NormTrial, PointwiseTrial, PoolTrial
@@ -14,6 +14,8 @@ from normkit._core.layout import Window
 
 class TritonBackend:
     statistics_bytes = staticmethod(statistics_bytes)
+    kept_by_pointwise = staticmethod(kept_by_pointwise)
+    choice_dtype = CHOICE_DTYPE
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.tuning = device, tuning_for(device)
@@ -37,6 +39,9 @@ class TritonBackend:
         verdicts.require(NormTrial(job.unsized, build, job.by_rows, has_blocks, backward), self.device)
         sharing = Sharing(self.programs, tuning.tiles_a_reducer, tuning.tiles_a_writer)
         return kernels_for(job, build, sharing, self.device)
+
+    def pointwise_bit_bytes(self, job: Job) -> int:
+        return job.layout.size // 8
 
     def pointwise(self, job: Job, inputs: int) -> TritonPointwise:
         wide = job.layout.size >= self.tuning.wide_from

@@ -17,6 +17,7 @@ from normkit._core.layout import Window
 _TILE, _STEP, _FEW, _SOME = (size.value for size in (pointwise.TILE, pointwise.STEP, pointwise.FEW, pointwise.SOME))
 _LONGEST_SUM = 1 << 14  # rows; sums in float32 lose a little at every step
 _POOLING_TILE = 2048
+CHOICE_DTYPE = "int8"
 _WARPS, _MOST_REGISTERS = 8, 128
 _KEPT = ("pivot", "moments", "table", "weighted_covariance", "folded")
 
@@ -29,6 +30,14 @@ def _launch(function: Any, programs: int, variant: object, **arguments: Tensor |
     dtypes = tuple([(arrays[0] if array is None else array).dtype for array in arrays])
     kernel = runtime.kernel_for(function, (variant,), dtypes, arrays[0].device, _WARPS, _MOST_REGISTERS)
     kernel.launch(programs, *runtime.aligned(arrays, names), integers)
+
+
+def kept_by_pointwise(weight: Tensor) -> list[Tensor]:
+    """The arrays of `_KEPT`."""
+    outputs, inputs = weight.shape[:2]
+    in_float64 = (inputs, inputs + 1), (pointwise.TABLE_PLANES, outputs), (outputs, inputs)
+    doubles = [weight.new_empty(shape, dtype=torch.float64) for shape in in_float64]
+    return [weight.new_empty(inputs, dtype=torch.float32), *doubles, weight.new_empty(outputs, inputs)]
 
 
 class TritonPointwise:
@@ -45,43 +54,45 @@ class TritonPointwise:
             interpreted=runtime.INTERPRETED,
         )
         self.activated = self.plain._replace(activation=job.activation or "", uses_bits=job.keeps_bits)
-        self.bit_bytes = job.layout.size // 8 if job.keeps_bits else 0
         self.numbers = {"rows": self.rows, "eps": float_bits(job.eps), "slope": float_bits(job.negative_slope)}
 
-    def _sums(self, function: Any, channels: int, variant: object, x: Tensor, **arrays: Any) -> Tensor:
+    def _sums(
+        self, function: Any, channels: int, variant: object, total: Tensor | None, x: Tensor, **arrays: Any
+    ) -> Tensor:
         """Programs share the rows. Their parts are added in float64, in a fixed order."""
         tiles = ceil(channels, min(_STEP, max(power_of_two(channels), 16))) * ceil(self.inputs, self.narrow)
         share = min(ceil(self.rows, max(self.programs // tiles, 1) * _STEP) * _STEP, _LONGEST_SUM)
         partials = x.new_empty(ceil(self.rows, share), channels, self.inputs + 1, dtype=torch.float64)
         _launch(function, tiles * len(partials), variant, x=x, partials=partials, share=share, **arrays)
-        return partials.sum(0)
+        return torch.sum(partials, 0, out=total)
 
-    def forward(
-        self, inputs: PointwiseInputs[Tensor], *, residual: Tensor | None, y: Tensor, bits: Tensor | None
-    ) -> tuple[Tensor, Sequence[Tensor]]:
-        x, weight = inputs.x, inputs.weight
-        given: dict[str, Any] = (
-            inputs._asdict() | self.numbers | {"pivot": x.new_empty(self.inputs, dtype=torch.float32)}
-        )
+    def _given(self, inputs: PointwiseInputs[Tensor], kept: Sequence[Tensor]) -> dict[str, Any]:
+        return inputs._asdict() | self.numbers | dict(zip(_KEPT, kept, strict=True))
+
+    def measure(self, inputs: PointwiseInputs[Tensor], *, kept: Sequence[Tensor]) -> Tensor:
+        given = self._given(inputs, kept)
         _launch(pointwise.find_pivot, ceil(self.inputs, _FEW), self.plain, **given)
-        given["moments"] = moments = self._sums(pointwise.find_moments, self.inputs, self.plain, **given)
-        given["table"] = table = moments.new_empty(pointwise.TABLE_PLANES, self.outputs)
-        given |= {"weighted_covariance": moments.new_empty(weight.shape), "folded": torch.empty_like(weight)}
+        self._sums(pointwise.find_moments, self.inputs, self.plain, given["moments"], **given)
         _launch(pointwise.fold, ceil(self.outputs, _FEW), self.plain, **given)
-        programs = ceil(self.rows, _TILE) * ceil(self.outputs, _TILE)
+        return given["table"][:2]
+
+    def write(
+        self, inputs: PointwiseInputs[Tensor], *, kept: Sequence[Tensor], residual: Tensor | None, y: Tensor,
+        bits: Tensor | None,
+    ) -> None:  # fmt: skip
+        programs, given = ceil(self.rows, _TILE) * ceil(self.outputs, _TILE), self._given(inputs, kept)
         variant = self.activated._replace(adds_residual=self.job.has_residual)
         _launch(pointwise.write_outputs, programs, variant, out=y, residual=residual, bits=bits, **given)
-        return table[:2], [given[name] for name in _KEPT]
 
     def backward(
         self, inputs: PointwiseInputs[Tensor], dy: Tensor, *, bits: Tensor | None, kept: Sequence[Tensor],
         dx: Tensor | None, dz: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-        given: dict[str, Any] = inputs._asdict() | self.numbers | dict(zip(_KEPT, kept, strict=True)) | {"bits": bits}
+        given: dict[str, Any] = self._given(inputs, kept) | {"bits": bits}
         if dz is None and self.job.activation and not self.job.keeps_bits:
             dz = torch.empty_like(dy)  # or the second pass would compute the convolution a third time
         variant = self.activated._replace(writes_dz=dz is not None)
-        sums = self._sums(pointwise.find_gradient_sums, self.outputs, variant, dy=dy, dz=dz, **given)
+        sums = self._sums(pointwise.find_gradient_sums, self.outputs, variant, None, dy=dy, dz=dz, **given)
         dweight, dgamma, dbeta = map(torch.empty_like, (inputs.weight, inputs.gamma, inputs.beta))
         given |= {"sums": sums, "factors": sums.new_empty(2, self.outputs)}
         gradients = {"dweight": dweight, "dgamma": dgamma, "dbeta": dbeta}
@@ -96,8 +107,6 @@ class TritonPointwise:
 
 
 class TritonPool:
-    choice_dtype = "int8"
-
     def __init__(self, window: Window, dtype: str, wide: bool) -> None:
         self.window, tile_channels = window, min(power_of_two(window.channels), 64)
         self.variant = pooling.Variant(

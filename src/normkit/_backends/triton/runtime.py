@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import operator
+import math
 import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -75,7 +75,7 @@ def aligned(
 ) -> tuple[Sequence[Tensor | None], list[int]]:
     """The arrays and their addresses. Kernels are compiled for multiples of 16, so an array on another is copied."""
     addresses = [0 if array is None else array.data_ptr() for array in arrays]
-    if functools.reduce(operator.or_, addresses) % 16:
+    if math.gcd(*addresses) % 16:
         arrays = [
             array.clone() if array is not None and address % 16 and name not in exempt else array
             for array, address, name in zip(arrays, addresses, names, strict=True)

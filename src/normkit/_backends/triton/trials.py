@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from normkit._backends import reference
-from normkit._backends.triton.joint import TritonPointwise, TritonPool
+from normkit._backends.triton.joint import TritonPointwise, TritonPool, kept_by_pointwise
 from normkit._backends.triton.plan import Build, Sharing, kernels_for, statistics_bytes
 from normkit._core.activations import ACTIVATIONS
 from normkit._core.backend import Kernels, PointwiseInputs
@@ -203,8 +203,9 @@ class PointwiseTrial(NamedTuple):
             _unwritten(x, device),
             _unwritten(call.x, device) if job.writes_dresidual else None,
         )
-        bits = torch.empty(kernels.bit_bytes, dtype=torch.uint8, device=device) if job.keeps_bits else None
-        moments, kept = kernels.forward(inputs, residual=residual, y=y, bits=bits)
+        bits = torch.empty(job.layout.size // 8, dtype=torch.uint8, device=device) if job.keeps_bits else None
+        moments = kernels.measure(inputs, kept=(kept := kept_by_pointwise(inputs.weight)))
+        kernels.write(inputs, kept=kept, residual=residual, y=y, bits=bits)
         dweight, dgamma, dbeta = kernels.backward(inputs, dy.to(device), bits=bits, kept=kept, dx=dx, dz=dz)
         actual = {
             "y": y,

@@ -29,8 +29,15 @@ else:
 
 # Methods of a module that PyTorch looks up on the instance. Should one go, ours is never called.
 REPLICATE, APPLY, SAVE, LOAD = "_replicate_for_data_parallel", "_apply", "_save_to_state_dict", "_load_from_state_dict"
-CALL = "_call_impl"
-_MODULE_CALL = nn.Module.__call__
+CALL, CHILDREN = "_call_impl", "_modules"
+STATE_OF_A_CALL = (
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "_compiled_call_impl",
+)
+_MODULE_CALL, _every = nn.Module.__call__, nn.modules.module
 _is_compiling = torch.compiler.is_compiling
 _CHECKPOINT = "torch.utils.checkpoint"
 _ORDINARY = {Tensor, nn.Parameter}
@@ -181,6 +188,16 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
+def usual_size(size: int) -> int:
+    """Under dynamic shapes, that of the first input. A test on it does not make the compiler start again."""
+    if not _is_compiling():
+        return size
+    from torch.fx.experimental import symbolic_shapes
+
+    name = "optimization_hint" if hasattr(symbolic_shapes, "optimization_hint") else "size_hint"
+    return getattr(symbolic_shapes, name)(size, 1 << 24) if hasattr(symbolic_shapes, name) else size
+
+
 @constant_when_compiled
 def exporting() -> bool:
     """Asked outside the trace, because inside it PyTorch 2.11 answers True under `torch.compile` too."""
@@ -273,11 +290,11 @@ def inside_function_forward() -> bool:
     return not _forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def checkpoint_possible() -> bool:
+def checkpoint_possible(hooks_are_ours: Callable[[], bool] = bool) -> bool:
     """False where this call is certainly outside a checkpoint's first run and its repeat."""
     return (
         backward_pass_id() >= 0
-        or saved_tensor_hooks(False) is not None
+        or (saved_tensor_hooks(False) is not None and not hooks_are_ours())
         or (not _forward_grad_enabled() and inside_function_forward())
     )
 
@@ -309,35 +326,48 @@ def has_stock_call(module: nn.Module) -> bool:
 
 def is_plain_call(module: nn.Module) -> bool:
     """Whether calling the module does nothing but run its `forward`."""
-    every = nn.modules.module
+    state = module.__dict__  # as a module's own attributes take three times as long
     try:
         return type(module).__call__ is _MODULE_CALL and not (
-            module._forward_hooks
-            or module._forward_pre_hooks
-            or module._backward_hooks
-            or module._backward_pre_hooks
-            or every._global_forward_hooks
-            or every._global_forward_pre_hooks
-            or every._global_backward_hooks
-            or every._global_backward_pre_hooks
+            state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+            or _every._global_forward_hooks
+            or _every._global_forward_pre_hooks
+            or _every._global_backward_hooks
+            or _every._global_backward_pre_hooks
             or module._compiled_call_impl is not None
         )
-    except AttributeError as error:
-        _missing(f"Module.{error.name}")
+    except (AttributeError, KeyError) as error:
+        _missing(f"Module hooks where expected ({error})")
         return False
+
+
+def hooks_of_every_module() -> list[dict[int, object]]:
+    """Should one be missing, no call is plain."""
+    return [getattr(_every, f"_global{name}", {}) for name in STATE_OF_A_CALL[:4]]
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Its own parameters and buffers by name, with None for those that it was built without."""
+    try:
+        return module._parameters, module._buffers
+    except AttributeError:
+        return dict(module.named_parameters(recurse=False)), dict(module.named_buffers(recurse=False))
 
 
 def stored_weight(layer: nn.Module) -> Tensor | None:
     """None if it is computed, as asking for it would compute it again."""
-    return getattr(layer, "_parameters", {}).get("weight")
+    try:
+        return layer._parameters.get("weight")
+    except AttributeError:
+        return None
 
 
 def named_tensors(module: nn.Module) -> dict[str, Any]:
-    """Its own parameters and buffers, with None for those that it was built without."""
-    try:
-        return {**module._parameters, **module._buffers}
-    except AttributeError:
-        return dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
+    parameters, buffers = tensor_tables(module)
+    return {**parameters, **buffers}
 
 
 def is_one_sample(layer: Any, x: Tensor) -> bool:

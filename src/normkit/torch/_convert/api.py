@@ -12,7 +12,7 @@ from normkit.torch._convert import explain, freezing, install, layers
 from normkit.torch._convert.conversion import LOW_MEMORY, restore_forward
 from normkit.torch._convert.survey import Survey
 from normkit.torch._layers import Layer
-from normkit.torch._modules.calls import BATCH_OPTIONS
+from normkit.torch._modules.calls import BATCH_OPTIONS, RECOMPUTED
 from normkit.torch._run.checks import check_module
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -56,7 +56,10 @@ def _warn_of_what_is_left(model: nn.Module) -> None:
 def _mark_for_low_memory(module: nn.Module, wanted: bool, fuse: bool) -> None:
     """Every block around a norm is marked, as a program may call any of them."""
     module.__dict__.pop(LOW_MEMORY, None)
-    if wanted and not explain.is_known_norm(module) and install.obstacle(module) is None:
+    module.__dict__.pop(RECOMPUTED, None)
+    if wanted and explain.is_known_norm(module):
+        module.__dict__[RECOMPUTED] = True
+    elif wanted and install.obstacle(module) is None:
         if install.conversion_of(module) is None and type(module).forward is not nn.Module.forward:
             install.install(module, fuses=fuse)
         if install.conversion_of(module) is not None:
@@ -89,7 +92,7 @@ def convert(
             install.install(module, install.method_names(type(module), needed[module]), fuse, module in taken)
         elif module not in taken:
             install.uninstall(module)
-        _mark_for_low_memory(module, low_memory and module not in taken and survey.contains_norm(module), fuse)
+        _mark_for_low_memory(module, low_memory and survey.contains_norm(module), fuse)
     _warn_of_what_is_left(model)
     return model
 

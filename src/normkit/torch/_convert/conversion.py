@@ -6,11 +6,17 @@ from types import FunctionType, MethodType
 from typing import Any, TypeAlias
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from normkit._backends.cpu import tuning
+from normkit.torch._compat import private
 from normkit.torch._modules.calls import CONVERSION, Family
 
 LOW_MEMORY = "_normkit_low_memory"  # marks a block in which the outputs of norms are recomputed
+REPLAYS = "_normkit_replays"  # of a block that fuses
+NOT_REPLAYED = object()
+_grad_enabled = torch.is_grad_enabled
+_in_dynamo = torch.compiler.is_dynamo_compiling  # enough for a plain tensor: the exporter brings a subclass
 Value: TypeAlias = Any  # whatever the model's own code passes around, or a `Deferred`
 # The fusing version of a method: (self, scope, first argument, ...) -> result.
 Version: TypeAlias = Callable[..., Value]
@@ -37,18 +43,28 @@ class Conversion:
         """A class can be patched later, and a notebook's reloading swaps a function's code."""
         return forward is self.original and getattr(forward, "__code__", None) is self.code
 
+    def is_spared(self, module: nn.Module, x: object) -> bool:
+        """Whether the class's own forward runs, as inference this small would lose more in Python than it gains."""
+        if self.optional_as is None or module.training or type(x) is not Tensor or _grad_enabled():
+            return False
+        if not x.is_cpu or _in_dynamo() or private.tracing_state():
+            return False
+        # A block of images has little but replays in it.
+        return x.numel() < tuning.INFERENCE_FROM[self.optional_as] and (self.is_layer or x.dim() < 4)
+
     def __deepcopy__(self, memo: object) -> "Conversion":
         return self
 
 
-def installed(module: nn.Module) -> Conversion | None:
+def installed(module: nn.Module, if_current: bool = True) -> Conversion | None:
     """The module's conversion, if its forward is that of the conversion and nothing else."""
     state = module.__dict__
     if CONVERSION not in state or "forward" not in state:
         return None
     conversion, forward = state[CONVERSION], state["forward"]
-    ours = isinstance(forward, MethodType) and forward.__func__ is conversion.forward and forward.__self__ is module
-    return conversion if ours else None
+    if type(forward) is not MethodType or forward.__func__ is not conversion.forward or forward.__self__ is not module:
+        return None
+    return conversion if not if_current or conversion.stands_for(type(module).forward) else None
 
 
 def restore_forward(module: nn.Module) -> bool:

@@ -4,6 +4,7 @@ Deferring only changes when a step runs. So meanwhile, only code that can neithe
 state may run. Everything else first runs all deferred steps, in their order.
 """
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
@@ -17,6 +18,7 @@ from normkit.torch._convert.conversion import Value
 from normkit.torch._modules import stock
 from normkit.torch._modules.calls import family_of
 from normkit.torch._modules.stock import Following
+from normkit.torch._run.checkpointing import as_in_first_run, may_be_repeated
 from normkit.torch._run.checks import check_call
 
 Run: TypeAlias = Callable[[Any, Tensor, Following], Tensor]  # (owner, x, what is fused with it)
@@ -28,7 +30,6 @@ class Deferred(Following):
     """A norm, with what follows it so far; or else a convolution, or a sum, that a norm may follow."""
 
     result: Value = None
-    is_open = False  # whether what follows may still be fused
     takes_more = False  # also modulation and PReLU
     like: tuple[Any, ...] | None = None  # the `Spec` of its output, where that is known and not x's
     convolution: nn.Conv2d | None = None  # before the norm, and not run either: x is its input
@@ -37,8 +38,9 @@ class Deferred(Following):
     readers = 1
     norm: "Deferred | None" = None
 
-    def __init__(self, owner: Any, run: Run, x: Value) -> None:
+    def __init__(self, owner: Any, run: Run, x: Value, is_open: bool) -> None:
         self.owner, self.run, self.x = owner, run, x
+        self.is_open = is_open  # whether what follows may still be fused
 
 
 def run_sum(owner: None, x: Tensor, following: Following) -> Tensor:
@@ -68,14 +70,33 @@ def _overlap(written: list[Tensor], read: list[Tensor]) -> bool:
     return not private.have_storage(*written, *read) or not set(storages[0]).isdisjoint(storages[1])
 
 
-class Deferring:
-    def __init__(self, defers: bool) -> None:
-        self.defers = defers
-        self.deferred: list[Deferred] = []
-        self.unknown_iterables = 0
+def _call(function: Value, /, *arguments: Value, **keywords: Value) -> Value:
+    return function(*arguments, **keywords)
 
-    def defer(self, owner: nn.Module | None, run: Run, x: Value) -> Deferred:
-        deferred = Deferred(owner, run, x)
+
+def _was_plain_call(module: nn.Module) -> bool:
+    """Hooks may come or go before a checkpoint's repeat, as a FLOP counter's do."""
+    return as_in_first_run(private.is_plain_call(module))
+
+
+class Deferring:
+    unknown_iterables = 0
+    # What `survey` replaces, to run nothing.
+    is_tensor = staticmethod(stock.is_ordinary)
+    is_plain_call = staticmethod(private.is_plain_call)
+
+    def __init__(self, owner: nn.Module, defers: bool = True, eager: bool = True) -> None:
+        self.owner = owner  # the module whose code is running
+        self.defers = defers
+        self.eager = eager  # the compiler does better with sums and modulation left as they are
+        self.replays = eager  # the blocks that it enters
+        self.deferred: list[Deferred] = []
+        self.opaque: Callable[..., Value] = operator.call if eager else _call  # runs what nothing is known of
+        if eager and may_be_repeated():
+            self.is_plain_call = _was_plain_call
+
+    def defer(self, owner: nn.Module | None, run: Run, x: Value, is_open: bool = False) -> Deferred:
+        deferred = Deferred(owner, run, x, is_open)
         self.deferred.append(deferred)
         return deferred
 
@@ -97,9 +118,6 @@ class Deferring:
             deferred.sum.result, deferred.sum.norm, deferred.sum = deferred.total(), None, None
         deferred.forget()
         return deferred.result
-
-    def is_tensor(self, value: Value) -> bool:
-        return stock.is_ordinary(value)
 
     def make_way(self, module: nn.Module, *inputs: Value) -> None:
         """Runs the deferred steps, unless the module can be run before them with no effect on either."""
@@ -131,8 +149,10 @@ class Deferring:
         # A buffer is no result of other operators, so it requires no gradient.
         return value.requires_grad or not any([_overlap(_updated_by(d.owner), [value]) for d in self.deferred])  # noqa: C419
 
-    def opaque(self, function: Value, /, *arguments: Value, **keywords: Value) -> Value:
-        return function(*arguments, **keywords)
+    def finish_after_error(self) -> None:
+        """PyTorch would have updated the deferred norms' statistics before it came to the error."""
+        with torch.no_grad(), contextlib.suppress(Exception):
+            self.flush()
 
     # What rewritten code calls
 
@@ -140,14 +160,19 @@ class Deferring:
         while self.deferred:
             self.compute(self.deferred[0])
 
+    def unknown(self) -> None:
+        """Code follows that the scope does not see."""
+        self.flush()
+
     def value(self, value: Value) -> Value:
         if type(value) is not Deferred:
             return value
         return self.compute(value) if value.result is None else value.result
 
     def settle(self, value: Value) -> Value:
-        self.flush()
-        return self.value(value)
+        if self.deferred:
+            self.flush()
+        return self.value(value) if type(value) is Deferred else value
 
     def shared(self, value: Value) -> Value:
         """Of a variable that is read again. Nothing is fused after a sum, so it can stay deferred."""

@@ -21,8 +21,8 @@ from normkit.torch._run.checks import check_module
 _NAME_OF_A_NORM = re.compile(r"Norm(?!ed|al)|(?<![A-Z])A?[BGIL]N(?![A-Z][A-Z])")
 _UNKNOWN = "its forward is not a layer, RMS or group norm of one input; if it is, tell normkit with register_norm"
 _CHANNELS_LAST = (
-    "Joint steps need channels last, and this model's convolutions are channels first. To gain from them, call\n"
-    "model.to(memory_format=torch.channels_last), and give it inputs in that format."
+    "This model's convolutions are channels first. Joint steps gain more in channels last, and on a GPU need it.\n"
+    "Call model.to(memory_format=torch.channels_last), and give it inputs in that format."
 )
 
 

@@ -12,6 +12,7 @@ from normkit._core.activations import is_gated
 from normkit._core.call import Call
 from normkit._core.settings import Norm
 from normkit.torch._modules import stock, strides
+from normkit.torch._modules.calls import RECOMPUTED
 from normkit.torch._run import dispatch
 from normkit.torch._run.backends import backend_for
 from normkit.torch._run.checkpointing import kernel_threads
@@ -90,4 +91,6 @@ def normalize(eps: float, module: Any, x: Tensor, following: stock.Following) ->
             x, bias = x if weight.requires_grad else x.clone(), bias.clone()
         residual = residual.clone() if smooth and residual is not None else residual
     norm = Norm("batch", eps, activation, negative_slope, from_running=True)
-    return dispatch.normalize(Call(norm, x, weight, bias, residual, None, module.running_mean, module.running_var))
+    call = Call(norm, x, weight, bias, residual, running_mean=module.running_mean, running_var=module.running_var)
+    call.recomputes = RECOMPUTED in module.__dict__
+    return dispatch.normalize(call)

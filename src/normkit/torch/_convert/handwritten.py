@@ -9,11 +9,13 @@ from normkit.torch._convert import foreign, frozen_classes, known
 from normkit.torch._convert.conversion import Value, Version
 from normkit.torch._convert.scope import Scope, run_in_turn
 from normkit.torch._modules import stock
+from normkit.torch._modules.calls import RECOMPUTED
+from normkit.torch._run import compiled
 
 
-def _norm_then_activation(self: Any, scope: Scope, x: Value) -> Value:
+def norm_then_activation(self: Any, scope: Scope, x: Value) -> Value:
     deferred = scope.defer_layer(self, functools.partial(stock.forward, self), x)
-    return scope.call(self.act, scope.call(self.drop, deferred))
+    return scope.call(scope.attribute(self, "act"), scope.call(scope.attribute(self, "drop"), deferred))
 
 
 @functools.cache
@@ -33,6 +35,10 @@ def _frozen_version(fixed_eps: float | None, activates: bool) -> Version:
     return version
 
 
+def _recomputed(norm: nn.Module, x: Value, following: stock.Following) -> Value:
+    return compiled.recomputed(type(norm).forward, norm, x)
+
+
 def foreign_version(self: Any, scope: Scope, *arguments: Value, **keywords: Value) -> Value:
     """Further arguments, such as a gate, count as absent where that is what None means."""
     x, *others = arguments or (None,)
@@ -45,6 +51,8 @@ def foreign_version(self: Any, scope: Scope, *arguments: Value, **keywords: Valu
             deferred = scope.defer_norm(self, route.run, x, takes_sums=route.takes_sums)
             deferred.like, deferred.is_open, deferred.takes_more = route.output, route.is_open, route.is_direct
             return scope.if_deferring(deferred)
+    if not (scope.eager or others or keywords) and RECOMPUTED in self.__dict__:
+        return scope.settle(scope.defer(self, _recomputed, scope.settle(x)))
     return scope.opaque(type(self).forward, self, *map(scope.settle, arguments), **keywords)
 
 
@@ -52,7 +60,7 @@ def handwritten_version(kind: Any) -> Version | None:
     if kind.forward is nn.Sequential.forward:
         return run_in_turn
     if known.applies_activation(kind):
-        return _norm_then_activation
+        return norm_then_activation
     if frozen_classes.is_frozen_class(kind):
         return _frozen_version(frozen_classes.fixed_eps(kind), frozen_classes.has_activation(kind))
     return None

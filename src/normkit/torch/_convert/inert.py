@@ -32,8 +32,8 @@ _STATE_OF_NORMS = (
 )
 
 
-@private.constant_when_compiled
-def _class_stores(kind: type, name: str) -> bool:
+@functools.lru_cache(maxsize=4096)
+def _stores(kind: type, name: str) -> bool:
     if kind.__getattribute__ is not object.__getattribute__:
         return False
     for base in kind.__mro__:
@@ -41,6 +41,11 @@ def _class_stores(kind: type, name: str) -> bool:
             value = type(base.__dict__[name])
             return value is FunctionType or not hasattr(value, "__get__")
     return getattr(kind, "__getattr__", nn.Module.__getattr__) is nn.Module.__getattr__
+
+
+@private.constant_when_compiled
+def _class_stores(kind: type, name: str) -> bool:
+    return _stores(kind, name)
 
 
 def is_stored(owner: object, name: str) -> bool:
@@ -53,7 +58,7 @@ def is_stored(owner: object, name: str) -> bool:
 
 @functools.cache
 def _stores_state(kind: type) -> bool:
-    return all(_class_stores(kind, name) for name in _STATE_OF_NORMS)
+    return all(_stores(kind, name) for name in _STATE_OF_NORMS)
 
 
 @private.constant_when_compiled
@@ -68,7 +73,7 @@ def is_scalar(value: object) -> bool:
 
 
 @private.constant_when_compiled
-def _is_plain_module(kind: type) -> bool:
+def is_plain_module(kind: type) -> bool:
     return issubclass(kind, nn.Module) and not any(
         hasattr(kind, name) for name in ("__bool__", "__len__", "__iter__", "__getitem__")
     )
@@ -77,7 +82,7 @@ def _is_plain_module(kind: type) -> bool:
 def is_container(value: object) -> bool:
     """For testing and unpacking."""
     kind = type(value)
-    return kind in _CONTAINERS or _is_plain_module(kind)
+    return kind in _CONTAINERS or is_plain_module(kind)
 
 
 def _are_numbers(values: object) -> bool:

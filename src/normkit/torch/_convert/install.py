@@ -4,7 +4,6 @@ Other libraries wrap, replace and unwrap that attribute, so nothing is read from
 what to run, and a forward is ours only by identity. One that outlives its conversion runs the class's own.
 """
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Iterable
@@ -15,16 +14,26 @@ import torch
 from torch import Tensor, nn
 
 from normkit import _moved
-from normkit._backends.cpu import tuning
 from normkit.torch._compat import patches, private
 from normkit.torch._convert import foreign, layers, wrappers
-from normkit.torch._convert.conversion import LOW_MEMORY, Conversion, Value, Version, installed, restore_forward
+from normkit.torch._convert.conversion import (
+    LOW_MEMORY,
+    NOT_REPLAYED,
+    REPLAYS,
+    Conversion,
+    Value,
+    Version,
+    installed,
+    restore_forward,
+)
 from normkit.torch._convert.handwritten import foreign_version, handwritten_version
 from normkit.torch._convert.joining import JoiningScope
+from normkit.torch._convert.recording import Replays
 from normkit.torch._convert.scope import Scope, run_in_turn
 from normkit.torch._convert.source import rewritten
+from normkit.torch._convert.tracing import TracedScope
 from normkit.torch._modules import calls, half, stock
-from normkit.torch._modules.calls import CONVERSION, Family
+from normkit.torch._modules.calls import CONVERSION, RECOMPUTED, Family
 from normkit.torch._run import recomputation
 from normkit.torch._run.checks import refuse_to_script
 
@@ -32,8 +41,6 @@ __getattr__ = _moved.finder(__name__)
 
 MethodName = tuple[str, str]  # of the class that defines it, and its own
 _is_compiling, _grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
-# Quicker, and enough for a plain tensor: the exporter brings a subclass.
-_in_dynamo = torch.compiler.is_dynamo_compiling
 
 
 def conversion_of(module: nn.Module) -> Conversion | None:
@@ -91,16 +98,24 @@ def _optional_as(kind: Any, family: Family | None, is_layer: bool) -> str | None
 
 def _run_version(version: Version, module: nn.Module, fuses: bool, arguments: Value, keywords: Value) -> Value:
     if _is_compiling():
-        scope = Scope(module, fuses)
+        scope = TracedScope(module, fuses) if _grad_enabled() else Scope(module, fuses, eager=False)
         return scope.settle(version(module, scope, *arguments, **keywords))
-    scope = (JoiningScope if torch.is_grad_enabled() else Scope)(module, fuses)
+    scope = (JoiningScope if _grad_enabled() else Scope)(module, fuses)
     try:
         return scope.settle(version(module, scope, *arguments, **keywords))
     except Exception:
-        # PyTorch would have updated their statistics before it came to the error.
-        with torch.no_grad(), contextlib.suppress(Exception):
-            scope.flush()
+        scope.finish_after_error()
         raise
+
+
+def _run_block(conversion: Conversion, module: nn.Module, arguments: Value, keywords: Value) -> Value:
+    version, fuses = conversion.version, conversion.fuses
+    assert version is not None
+    if fuses and len(arguments) == 1 and not keywords and type(arguments[0]) is Tensor:
+        y = module.__dict__[REPLAYS].run(module, version, arguments[0])
+        if y is not NOT_REPLAYED:
+            return y
+    return _run_version(version, module, fuses, arguments, keywords)
 
 
 def _decorated_version(function: Any, inner: Any) -> Version | None:
@@ -160,19 +175,13 @@ def _follow_class(module: nn.Module, conversion: Conversion) -> bool:
 def _forward_in_place_of(original: Any) -> FunctionType:
     def forward(self: Any, /, *arguments: Value, **keywords: Value) -> Value:
         conversion = self.__dict__.get(CONVERSION)
-        if conversion and conversion.optional_as and arguments and not (self.training or _grad_enabled()):
-            x, least = arguments[0], tuning.INFERENCE_FROM[conversion.optional_as]
-            if type(x) is Tensor and x.is_cpu and not (_in_dynamo() or private.tracing_state()) and x.numel() < least:
-                return type(self).forward(self, *arguments, **keywords)
+        if conversion and conversion.optional_as and arguments and conversion.is_spared(self, arguments[0]):
+            return type(self).forward(self, *arguments, **keywords)
         if conversion is None or not conversion.stands_for(type(self).forward):
             if conversion is None or _is_compiling() or not _follow_class(self, conversion):
                 return type(self).forward(self, *arguments, **keywords)
             conversion = self.__dict__[CONVERSION]
-        version = conversion.version
-        if version is None:
-            infers = len(arguments) == 1 and not (keywords or self.training or _grad_enabled() or _in_dynamo())
-            if infers and (y := stock.infer(self, conversion.family, *arguments)) is not None:
-                return y
+        if conversion.version is None:
             if "x" in keywords:  # RMSNorm's name for it
                 return stock.forward(self, keywords.pop("x"), **keywords)
             return stock.forward(self, *arguments, **keywords)
@@ -181,8 +190,8 @@ def _forward_in_place_of(original: Any) -> FunctionType:
             return original(layers.view_of(self) if conversion.inherits else self, *arguments, **keywords)
         if LOW_MEMORY in self.__dict__ and not _is_compiling() and recomputation.would_gain():
             with recomputation.recomputing():
-                return _run_version(version, self, conversion.fuses, arguments, keywords)
-        return _run_version(version, self, conversion.fuses, arguments, keywords)
+                return _run_block(conversion, self, arguments, keywords)
+        return _run_block(conversion, self, arguments, keywords)
 
     # The compiler limits recompilations per code object, so each class gets its own.
     own = FunctionType(forward.__code__.replace(), forward.__globals__, closure=forward.__closure__)
@@ -239,6 +248,8 @@ def _attach(module: nn.Module, conversion: Conversion) -> None:
         del state["forward"]
     state[CONVERSION], state["__prepare_scriptable__"] = conversion, refuse_to_script
     state.update({name: MethodType(function, module) for name, function in _helpers(conversion).items()})
+    if conversion.version is not None:
+        state[REPLAYS] = Replays()
     forward = MethodType(conversion.forward, module)
     if "forward" not in state or _wraps_own_forward(module):
         state["forward"] = wrappers.around(state.get("forward"), forward)
@@ -263,17 +274,24 @@ def install(module: nn.Module, names: Iterable[MethodName] = (), fuses: bool = T
 def _without_ours(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     conversion = conversion_of(module)
     assert conversion is not None
-    ours = {CONVERSION, "__prepare_scriptable__", *_helpers(conversion), *["forward"] * has_our_forward(module)}
+    ours = {
+        CONVERSION,
+        REPLAYS,
+        "__prepare_scriptable__",
+        *_helpers(conversion),
+        *["forward"] * has_our_forward(module),
+    }
     return {name: value for name, value in state.items() if name not in ours}
 
 
 def has_our_forward(module: nn.Module) -> bool:
-    return installed(module) is not None
+    return installed(module, if_current=False) is not None
 
 
 def uninstall(module: nn.Module) -> None:
     """A wrapper around the forward stays."""
     module.__dict__.pop(LOW_MEMORY, None)
+    module.__dict__.pop(RECOMPUTED, None)
     if conversion_of(module) is not None:
         for name in module.__dict__.keys() - _without_ours(module, module.__dict__).keys():
             del module.__dict__[name]

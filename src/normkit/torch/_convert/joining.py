@@ -1,6 +1,7 @@
 """A scope that also defers convolutions and activations, for the joint steps of `_fusions`."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeGuard
 
@@ -35,6 +36,8 @@ class JoiningScope(Scope):
 
     may_join = staticmethod(may_join)
 
+    forward_of: Callable[[nn.Module], Value] = operator.attrgetter("forward")  # of one of `known.READERS`
+
     def takes(self, step: Fusion, site: Site, x: Tensor) -> bool:
         return step.matches(site) and step.pays(site, x)
 
@@ -52,7 +55,7 @@ class JoiningScope(Scope):
             self.make_way(module, x)
         if type(module) is nn.Conv2d and self.may_join(x, module):
             return self.defer(module, self._convolve, x)
-        return self.opaque(module.forward, x)
+        return self.opaque(self.forward_of(module), x)
 
     def _join(
         self, step: Fusion, site: Site, deferred: Deferred, run: Callable[..., Tensor | None], *more: Any
@@ -71,7 +74,7 @@ class JoiningScope(Scope):
     def _convolve(self, convolution: nn.Conv2d, x: Tensor, following: Following) -> Tensor:
         x, site = self._shortcut(x), Site(convolution=convolution)
         if not self.takes(branch_sum, site, x):
-            return self.opaque(convolution.forward, x)
+            return self.opaque(self.forward_of(convolution), x)
         branched = self.opaque(branch_sum.run, site, x)
         self.branch = _Branch(x, private.version(x), branched.shortcut)
         return branched.z
@@ -83,7 +86,7 @@ class JoiningScope(Scope):
         return super().route_for(module, self.value(x) if _is_deferred_convolution(x) else x)
 
     def defer_norm(self, owner: Any, run: Run, x: Value, takes_sums: bool = False) -> Deferred:
-        if not (_is_deferred_convolution(x) and run is stock.run_layer):
+        if not (_is_deferred_convolution(x) and run in (stock.run_layer, stock.run_own_layer)):
             return super().defer_norm(owner, run, x, takes_sums)
         convolution, source = x.owner, x.x
         if not self.takes(covariance, Site(owner, owner.training, convolution), source):
@@ -103,9 +106,7 @@ class JoiningScope(Scope):
         self.release(x)
         self.make_way(layer, source)
         scaled = self.opaque(scaled_weights.run, site, source, eps)
-        deferred = self.defer(layer, functools.partial(scaled_weights.finish, scaled.shift), scaled.z)
-        deferred.is_open = True
-        return deferred
+        return self.defer(layer, functools.partial(scaled_weights.finish, scaled.shift), scaled.z, is_open=True)
 
     def activate(self, deferred: Deferred, activation: Activation) -> Value:
         deferred.activation, layer, residual = activation, deferred.owner, deferred.residual

@@ -26,6 +26,7 @@ NESTED = (
 _UNSUPPORTED = (ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal, ast.NamedExpr, ast.Match)
 _FRAME_READERS = {"locals", "vars", "dir", "eval", "exec", "currentframe", "_getframe"}
 ITERATING_FUNCTIONS = {"enumerate": enumerate, "zip": zip, "range": range, "len": len, "reversed": reversed}
+RELU = ("relu", "relu_")  # as methods
 ITERATING_METHODS = {"children", "named_children", "values", "items"}
 
 
@@ -64,6 +65,9 @@ class _Rewriter(ast.NodeTransformer):
         self.in_context = False
         self.temporaries = (f"_normkit_{number}" for number in itertools.count())
 
+    def is_variable(self, node: ast.expr) -> bool:
+        return isinstance(node, ast.Name) and node.id in self.variables
+
     def step(self, node: ast.expr) -> ast.expr | None:
         """A call, a sum or a product through the scope. None for anything else."""
         match node:
@@ -71,7 +75,7 @@ class _Rewriter(ast.NodeTransformer):
                 step = _scope("add", self.deferred(left), self.deferred(right), ast.Constant(False))
             case ast.BinOp(left, ast.Mult(), right):
                 step = _scope("multiply", self.deferred(left), self.deferred(right))
-            case ast.Call(ast.Attribute(owner, "relu" | "relu_" as method), [], []):
+            case ast.Call(ast.Attribute(owner, method), [], []) if method in RELU or self.is_variable(owner):
                 step = _scope("method", self.deferred(owner), ast.Constant(method))
             case ast.Call(ast.Name("super")):
                 return None
@@ -93,7 +97,7 @@ class _Rewriter(ast.NodeTransformer):
     def real(self, node: ast.expr) -> ast.expr:
         step = self.step(node)
         made = self.lookup(node) if step is None else _scope("value", step)
-        return ast.copy_location(made or ast.BoolOp(ast.Or(), [_scope("flush"), self.visit(node)]), node)
+        return ast.copy_location(made or ast.BoolOp(ast.Or(), [_scope("unknown"), self.visit(node)]), node)
 
     def container(self, node: ast.expr) -> ast.expr:
         """A value that is tested or unpacked."""
@@ -186,7 +190,7 @@ class _Rewriter(ast.NodeTransformer):
         return _assign(name, value if readers == 1 else _scope("held", value, ast.Constant(readers)))
 
     def statement(self, node: ast.stmt, future: Future) -> list[ast.stmt]:
-        name, flush = _assigned(node), ast.Expr(_scope("flush"))
+        name = _assigned(node)
         self.last_uses = set()
         if isinstance(node, ast.Assign | ast.AugAssign | ast.Return):
             reads = liveness.reads_in(node.value if isinstance(node, ast.Assign) and name else node)
@@ -213,11 +217,11 @@ class _Rewriter(ast.NodeTransformer):
                 future = future.with_any_use_of(self.variables if liveness.skips_what_follows(node) else names_in(node))
                 items, outer, self.in_context = list(map(self.context, items)), self.in_context, True
                 body, self.in_context = self.block(body, future), outer
-                return self.guarded(ast.With(items, [*body, flush]))
+                return self.guarded(ast.With(items, [*body, ast.Expr(_scope("flush"))]))
             case ast.Pass() | ast.Expr(ast.Constant()):
                 return [node]
         visited = self.visit(node)
-        return [flush, *(visited if isinstance(visited, list) else [visited])]
+        return [ast.Expr(_scope("unknown")), *(visited if isinstance(visited, list) else [visited])]
 
     def loop(self, target: ast.expr, items: ast.expr, body: list[ast.stmt], future: Future) -> ast.For:
         if isinstance(target, ast.Name):

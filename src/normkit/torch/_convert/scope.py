@@ -5,53 +5,60 @@ import operator
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from normkit._core.call import Call
 from normkit._core.settings import Kind
 from normkit.torch._compat import private
 from normkit.torch._convert import fitting, foreign, inert, known
-from normkit.torch._convert.conversion import LOW_MEMORY, Conversion, Value, Version, installed, restore_forward
+from normkit.torch._convert.conversion import (
+    LOW_MEMORY,
+    NOT_REPLAYED,
+    REPLAYS,
+    Value,
+    Version,
+    installed,
+    restore_forward,
+)
 from normkit.torch._convert.deferring import Deferred, Deferring, Run, is_deferred_sum, run_sum
+from normkit.torch._convert.rewrite import RELU
 from normkit.torch._convert.source import version_of_function
 from normkit.torch._layers import STOCK_CLASSES, Layer, RMSNorm
 from normkit.torch._modules import stock, strides
-from normkit.torch._modules.calls import CONVERSION, family_of
+from normkit.torch._modules.calls import CONVERSION, RECOMPUTED
 from normkit.torch._modules.stock import Activation, Following
 from normkit.torch._run import recomputation
-from normkit.torch._run.checkpointing import as_in_first_run
 
-_is_compiling = torch.compiler.is_compiling
+_Module, _ITERATE, _READERS = nn.Module, nn.Sequential.__iter__, known.READERS
 _PLAIN_LAYERS = frozenset((*STOCK_CLASSES, *STOCK_CLASSES.values()))
 _LAYER_FORWARDS = (Layer.forward, RMSNorm.forward)
 
 
-def _is_open(value: Value) -> bool:
+def is_open(value: Value) -> bool:
     return type(value) is Deferred and value.is_open
 
 
 class Scope(Deferring):
-    def __init__(self, owner: nn.Module, defers: bool = True) -> None:
-        super().__init__(defers)
-        self.owner = owner  # the module whose code is running
-        # The compiler does better with sums and modulation left as they are.
-        self.eager = not _is_compiling()
-        may_repeat = self.eager and private.saved_tensor_hooks(False) is not None
-        self.is_plain_call = _was_plain_call if may_repeat else private.is_plain_call
-
     # Norms
 
     def defer_layer(self, layer: nn.Module, forward: Value, x: Value) -> Value:
         """One of PyTorch's that is converted, or one of normkit's classes."""
-        family, like = family_of(layer), x if type(x) is Tensor else self.like(x)
-        assert family is not None
-        if not (self.defers and self.is_tensor(like) and self.stores_its_state(layer)):
+        kind, like = type(layer), x if type(x) is Tensor else self.like(x)
+        stores_its_state = kind in _PLAIN_LAYERS or inert.stores_its_state(kind)
+        has_ordinary_weight = type(private.stored_weight(layer)) in stock.ORDINARY_WEIGHTS
+        if not (self.defers and stores_its_state and has_ordinary_weight and self.is_tensor(like)):
             return self.opaque(forward, self.settle(x))
-        kind = None if isinstance(layer, Layer) else family.kind
-        deferred = self.defer_norm(layer, stock.run_layer, x, takes_sums=family.kind in ("layer", "rms"))
-        if deferred.like is None and deferred.run is stock.run_layer:
-            self.expect_strides(deferred, kind)
+        is_own = issubclass(kind, Layer)
+        norm = (kind._normkit_family if is_own else layer.__dict__[CONVERSION].family).kind  # type: ignore[attr-defined]
+        run = stock.run_own_layer if is_own else stock.run_layer
+        if type(x) is Tensor and not self.deferred:
+            deferred = self.defer(layer, run, x, True)
+        else:
+            deferred = self.defer_norm(layer, run, x, takes_sums=norm in ("layer", "rms"))
+        if deferred.like is None and deferred.run is run:
             deferred.takes_more = self.eager
+            if not is_own:
+                self.expect_strides(deferred, norm)
         return deferred
 
     def like(self, x: Value) -> Value:
@@ -68,24 +75,19 @@ class Scope(Deferring):
             total, x, shortcut = None, self.value(x), None
         if self.deferred:
             self.make_way(owner, x, shortcut)
-        deferred = self.defer(owner, run, x)
-        deferred.is_open = True
+        deferred = self.defer(owner, run, x, is_open=True)
         if total is not None:
             deferred.sum, deferred.shortcut, total.norm = total, shortcut, deferred
         return deferred
 
-    def expect_strides(self, deferred: Deferred, stock_kind: Kind | None) -> None:
-        if stock_kind is not None:
-            x = deferred.x
-            wanted = strides.of_output(stock_kind, x, compiling=not self.eager)
-            if wanted.strides != x.stride():
-                deferred.like = x.shape, wanted.strides, x.dtype, x.device
-            # On a GPU, BatchNorm's depend on whether cuDNN would run.
-            deferred.is_open = wanted.stable and (deferred.like is None or x.is_cpu or stock_kind != "batch")
-
-    def stores_its_state(self, layer: nn.Module) -> bool:
-        kind = type(layer)
-        return (kind in _PLAIN_LAYERS or inert.stores_its_state(kind)) and stock.has_ordinary_weight(layer)
+    def expect_strides(self, deferred: Deferred, stock_kind: Kind) -> None:
+        x = deferred.x
+        wanted = strides.of_output(stock_kind, x, not self.eager)
+        is_given = wanted.strides == x.stride()
+        if not is_given:
+            deferred.like = x.shape, wanted.strides, x.dtype, x.device
+        # On a GPU, BatchNorm's depend on whether cuDNN would run.
+        deferred.is_open = wanted.stable and (is_given or x.is_cpu or stock_kind != "batch")
 
     def route_for(self, module: nn.Module, x: Value) -> foreign.Route | None:
         like = self.like(x)
@@ -119,9 +121,6 @@ class Scope(Deferring):
         deferred.activation = activation
         return self.compute(deferred)
 
-    def can_activate(self, deferred: Deferred, activation: Activation | None) -> bool:
-        return activation is not None and (activation.slope is None or self.fits.slope(deferred, activation.slope))
-
     def arithmetic(self, function: Value, left: Value, right: Value) -> Value:
         left, right = self.value(left), self.value(right)
         if self.deferred and not (self.can_read(left) and self.can_read(right)):
@@ -129,8 +128,8 @@ class Scope(Deferring):
         return self.opaque(function, left, right)
 
     def multiply(self, left: Value, right: Value) -> Value:
-        deferred, other = (left, right) if _is_open(left) else (right, left)
-        if _is_open(deferred) and deferred.takes_more and deferred.residual is deferred.modulation is None:
+        deferred, other = (left, right) if is_open(left) else (right, left)
+        if is_open(deferred) and deferred.takes_more and deferred.residual is deferred.modulation is None:
             other = self.value(other)
             if deferred.is_open and self.can_read(other) and self.fits.factor(deferred, other, deferred is left):
                 deferred.modulate(factor=other)
@@ -139,8 +138,8 @@ class Scope(Deferring):
 
     def add(self, left: Value, right: Value, in_place: bool) -> Value:
         # `left += right` must reach the aliases of a real left, but a deferred one has none.
-        on_left = _is_open(left) and left.residual is None
-        if on_left or (_is_open(right) and right.residual is None and not in_place):
+        on_left = is_open(left) and left.residual is None
+        if on_left or (is_open(right) and right.residual is None and not in_place):
             deferred, other = (left, self.value(right)) if on_left else (right, self.value(left))
             if deferred.is_open and self.can_read(other):
                 if self.fits.residual(deferred, other):
@@ -159,24 +158,29 @@ class Scope(Deferring):
         return self.arithmetic(operator.add, left, right)
 
     def method(self, x: Value, name: str) -> Value:
-        if _is_open(x):
+        if is_open(x) and name in RELU:
             return self.activate(x, Activation("relu"))
-        return self.opaque(_call_method, self.settle(x), name)
+        return self.opaque(call_method, self.settle(x), name)
 
     # Calls
 
     def call(self, function: Value, x: Value, /, *arguments: Value, **keywords: Value) -> Value:
         kind, alone = type(function), not (arguments or keywords)
-        if issubclass(kind, nn.Module):
+        if issubclass(kind, _Module):
             if self.defers and self.is_plain_call(function):
                 if alone and "forward" not in function.__dict__:
-                    if known.READERS.get(kind) is kind.forward:
+                    if _READERS.get(kind) is kind.forward:
                         return self.read(function, x)
                     return self.call_module(function, x)
                 conversion = self.conversion_of(function)
                 if conversion is not None and conversion.version is not None:
-                    if LOW_MEMORY in function.__dict__ and self.starts_recomputing():
+                    is_spared = not (conversion.is_layer or self.deferred) and conversion.is_spared(function, x)
+                    if is_spared or (LOW_MEMORY in function.__dict__ and self.starts_recomputing()):
                         return self.opaque(function, self.settle(x), *arguments, **keywords)
+                    if alone and self.replays and type(x) is Tensor and not (self.deferred or conversion.is_layer):
+                        replays = function.__dict__[REPLAYS]
+                        if (y := replays.run(function, conversion.version, x, self)) is not NOT_REPLAYED:
+                            return y
                     return self.enter(function, conversion.version, x, arguments, keywords)
                 if conversion is not None and alone:
                     return self.defer_layer(function, function.forward, x)
@@ -194,9 +198,9 @@ class Scope(Deferring):
     def call_function(
         self, function: Value, x: Value, arguments: tuple[Value, ...], keywords: dict[str, Value]
     ) -> Value:
-        if _is_open(x):
+        if is_open(x):
             activation = known.function_activation(function, arguments, keywords)
-            if activation is not None and self.can_activate(x, activation):
+            if activation is not None and (activation.slope is None or self.fits.slope(x, activation.slope)):
                 return self.activate(x, activation)
             version = self.function_version(function) if self.eager else None
             if version is not None:
@@ -210,13 +214,18 @@ class Scope(Deferring):
 
     def read(self, module: nn.Module, x: Value) -> Value:
         """Runs one of `known.READERS`."""
-        x = self.value(x)
+        if type(x) is Deferred:
+            x = self.value(x)
         if self.deferred:
             self.make_way(module, x)
         return self.opaque(module.forward, x)
 
     def call_module(self, module: nn.Module, x: Value) -> Value:
         """One with its class's own forward."""
+        if type(x) is Deferred and x.is_open:
+            activation = known.module_activation(module)
+            if activation is not None and (activation.slope is None or self.fits.slope(x, activation.slope)):
+                return self.activate(x, activation)
         kind = type(module)
         if CONVERSION in module.__dict__ and restore_forward(module):
             return self.call(module, x)
@@ -224,9 +233,6 @@ class Scope(Deferring):
             return self.defer_layer(module, module.forward, x)
         if kind.forward is nn.Sequential.forward:
             return self.enter(module, run_in_turn, x, (), {})
-        activation = known.module_activation(module) if _is_open(x) else None
-        if activation is not None and self.can_activate(x, activation):
-            return self.activate(x, activation)
         return x if self.passes_through(module) else self.opaque(module, self.settle(x))
 
     def starts_recomputing(self) -> bool:
@@ -239,9 +245,7 @@ class Scope(Deferring):
     def is_inherited_forward(self, method: MethodType) -> bool:
         return method.__func__ is Layer.forward or method.__func__ is stock.forward
 
-    def conversion_of(self, module: nn.Module) -> Conversion | None:
-        conversion = installed(module)
-        return conversion if conversion is not None and conversion.stands_for(type(module).forward) else None
+    conversion_of = staticmethod(installed)
 
     def method_version(self, owner: Value, function: object) -> Version | None:
         conversion = self.conversion_of(owner) if isinstance(owner, nn.Module) else None
@@ -261,25 +265,31 @@ class Scope(Deferring):
         return result
 
 
-def _was_plain_call(module: nn.Module) -> bool:
-    """Hooks may come or go before a checkpoint's repeat, as a FLOP counter's do."""
-    return as_in_first_run(private.is_plain_call(module))
-
-
-def _call_method(owner: Value, name: str) -> Value:
+def call_method(owner: Value, name: str) -> Value:
     return getattr(owner, name)()
 
 
+def _run_as_stock(owner: nn.Module, call: Call[Tensor]) -> Tensor:
+    call.recomputes = RECOMPUTED in owner.__dict__
+    return stock.run(None, call)
+
+
 def _run_function(
-    function: Any, arguments: tuple[Value, ...], keywords: dict[str, Value], owner: object, x: Tensor, fused: Following
+    function: Any,
+    arguments: tuple[Value, ...],
+    keywords: dict[str, Value],
+    owner: nn.Module,
+    x: Tensor,
+    fused: Following,
 ) -> Tensor:
     options = {"activation": fused.activation.name, "negative_slope": fused.activation.negative_slope}
-    return function(x, *arguments, **keywords, **options, residual=fused.residual, _run=stock.run)
+    run = functools.partial(_run_as_stock, owner)
+    return function(x, *arguments, **keywords, **options, residual=fused.residual, _run=run)
 
 
 def run_in_turn(self: nn.Sequential, scope: Scope, input: Value) -> Value:
     """The fusing version of `nn.Sequential.forward`."""
-    plain = type(self).__iter__ is nn.Sequential.__iter__
+    plain, call = type(self).__iter__ is _ITERATE, scope.call
     for module in self if plain else scope.each(scope.start_loop(), scope.iterated(self)):
-        input = scope.call(module, input)
+        input = call(module, input)
     return input

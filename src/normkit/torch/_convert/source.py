@@ -80,9 +80,9 @@ def rewritten(function: Any, is_method: bool = True, known_code: object = None) 
     return Rewritten(version, tree, code.co_argcount > is_method)
 
 
-def version_of_function(function: Any) -> Version | None:
+def version_of_function(function: Any, is_method: bool = False) -> Version | None:
     """For a helper of the model's own, such as DiT's `modulate`."""
     if not isinstance(function, FunctionType) or str(function.__module__).startswith(("torch.", "normkit.")):
         return None
-    version = rewritten(function, is_method=False, known_code=function.__code__)
+    version = rewritten(function, is_method=is_method, known_code=function.__code__)
     return version.function if isinstance(version, Rewritten) and version.takes_deferred else None

@@ -4,14 +4,9 @@ It steps through the rewritten syntax trees with a `JoiningScope` that computes 
 chooses where to install and what `explain` says: every real call decides again for itself.
 """
 
-import ast
-import contextlib
 import functools
-import inspect
-import itertools
-import operator
 from collections import defaultdict
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -19,12 +14,13 @@ from torch import Tensor, nn
 from normkit._core.settings import Kind
 from normkit.torch._compat import private
 from normkit.torch._convert import foreign, inert, install, known, layers, liveness, wrappers
-from normkit.torch._convert.conversion import Value
+from normkit.torch._convert.conversion import Value, installed
 from normkit.torch._convert.deferring import Deferred, Run, is_deferred_sum
+from normkit.torch._convert.dry_run import Frame, Return, Unknown, attribute_of, item_of
 from normkit.torch._convert.frozen_classes import is_frozen_class
 from normkit.torch._convert.handwritten import foreign_version, handwritten_version
 from normkit.torch._convert.joining import JoiningScope
-from normkit.torch._convert.rewrite import ITERATING_FUNCTIONS, NESTED, SCOPE
+from normkit.torch._convert.rewrite import ITERATING_FUNCTIONS
 from normkit.torch._convert.source import Rewritten, rewritten
 from normkit.torch._fusions.site import Fusion, Site, describe
 from normkit.torch._layers import Layer
@@ -32,41 +28,29 @@ from normkit.torch._modules.calls import family_of
 from normkit.torch._modules.stock import Activation
 
 _MOST_DEPTH = 40
-_MOST_TURNS = 256
 _CAUGHT = "it runs in a try or with block that may catch its errors; move it out, or into a submodule"
 
 
-class _Unknown:
-    """A value that depends on the data, as its attributes do."""
-
-    def __getattr__(self, name: str) -> "_Unknown":
-        return vars(self).setdefault(name, _Unknown())
-
-
 def _unknown(*arguments: object, **keywords: object) -> Value:
-    return _Unknown()
+    return Unknown()
 
 
-_BUILTINS = ITERATING_FUNCTIONS | {"getattr": getattr, "hasattr": hasattr}
-_CONTAINERS = (nn.ModuleList, nn.Sequential, list, tuple, range, enumerate, zip)
-
-
-_VIEW = _Unknown()  # a tensor's method that only makes a view
+_VIEW = Unknown()  # a tensor's method that only makes a view
 
 
 class _Fitting:
     """Tensors have whatever shape suits. After a factor, a term is taken for its shift."""
 
     def residual(self, deferred: Deferred, other: Value) -> bool:
-        return isinstance(other, _Unknown) and (deferred.modulation is None or deferred.modulation.shift is not None)
+        return isinstance(other, Unknown) and (deferred.modulation is None or deferred.modulation.shift is not None)
 
     def factor(self, deferred: Deferred, other: Value, first: bool) -> bool:
-        return isinstance(other, _Unknown | Tensor)
+        return isinstance(other, Unknown | Tensor)
 
     shift = factor
 
     def terms(self, left: Value, right: Value) -> bool:
-        return isinstance(left, _Unknown) and isinstance(right, _Unknown)
+        return isinstance(left, Unknown) and isinstance(right, Unknown)
 
     def slope(self, deferred: Deferred, weight: Value) -> bool:
         return deferred.takes_more
@@ -80,150 +64,15 @@ class Outcome(NamedTuple):
 _Visit = tuple[nn.Module, object]  # a module, and which of its methods is running
 
 
-class _Return(Exception):
-    pass
-
-
-class _Frame:
-    """One call of a rewritten function. Tests that depend on data or on the mode come out as `guess`."""
-
-    def __init__(self, scope: "_DryScope", version: Rewritten, module: nn.Module, arguments: tuple[Value, ...]) -> None:
-        self.scope, self.module, self.globals = scope, module, version.function.__globals__
-        parameters = [argument.arg for argument in version.tree.args.posonlyargs + version.tree.args.args]
-        self.names = dict(inspect.getclosurevars(version.function).nonlocals) if version.function.__closure__ else {}
-        code = version.function.__code__
-        self.names |= {name: _Unknown() for name in code.co_varnames + code.co_cellvars}
-        self.names |= dict(zip(parameters, (module, scope, *arguments), strict=False))
-
-    def run(self, statements: list[ast.stmt]) -> None:
-        for statement in statements:
-            match statement:
-                case ast.Assign([target], value):
-                    self.bind(target, self.evaluate(value))
-                case ast.Return(value):
-                    raise _Return(None if value is None else self.evaluate(value))
-                case ast.If(test, body, orelse):
-                    self.run(body if self.holds(test) else orelse)
-                case ast.For(target, items, body):
-                    values = self.evaluate(items)
-                    for item in (
-                        itertools.islice(values, _MOST_TURNS) if isinstance(values, _CONTAINERS) else [_Unknown()]
-                    ):
-                        self.bind(target, item)
-                        self.run(body)
-                case ast.With(items, body):
-                    for item in items:
-                        self.evaluate(item)
-                    self.run(body)
-                case ast.Try(body=body) | ast.While(body=body):
-                    self.run(body)
-                case _:
-                    self.evaluate(statement)
-
-    def bind(self, target: ast.expr, value: Value) -> None:
-        if isinstance(target, ast.Name):
-            self.names[target.id] = value
-        elif isinstance(target, ast.Tuple):
-            fits = isinstance(value, tuple) and len(value) == len(target.elts)
-            for place, part in enumerate(target.elts):
-                self.bind(part, value[place] if fits else _Unknown())
-
-    def holds(self, test: ast.expr) -> bool:
-        truth = _truth(self.evaluate(test))
-        return self.scope.guess if truth is None else truth
-
-    def evaluate(self, node: ast.AST) -> Value:
-        match node:
-            case ast.Constant(value):
-                return value
-            case ast.Name(name):
-                return self.names.get(name, self.globals.get(name, _BUILTINS.get(name, _Unknown())))
-            case ast.Attribute(owner, name):
-                return _attribute(self.evaluate(owner), name)
-            case ast.Call(ast.Attribute(ast.Name(name), method), arguments, keywords) if name == SCOPE:
-                values = [self.evaluate(argument) for argument in arguments]
-                named = {keyword.arg or "": self.evaluate(keyword.value) for keyword in keywords}
-                return getattr(self.scope, method)(*values, **named)
-            case ast.Call(ast.Name("super"), arguments):
-                kind = self.evaluate(arguments[0]) if arguments else self.names.get("__class__")
-                known_class = isinstance(kind, type) and isinstance(self.module, kind)
-                return super(kind, self.module) if known_class else _Unknown()
-            case ast.Call(ast.Call(ast.Attribute(_, "iterated")) as function, arguments):
-                return self.scope.opaque(self.evaluate(function), *map(self.evaluate, arguments))
-            case ast.BoolOp(ast.Or(), [ast.Call() as flush, value]) if ast.unparse(flush) == f"{SCOPE}.flush()":
-                return self.evaluate(flush) or self.evaluate(value)
-            case ast.IfExp(test, body, orelse):
-                return self.evaluate(body if self.holds(test) else orelse)
-            case ast.Compare(left, [ast.Is() | ast.IsNot() as comparison], [ast.Constant(None)]):
-                value = self.evaluate(left)
-                return _Unknown() if isinstance(value, _Unknown) else (value is None) == isinstance(comparison, ast.Is)
-            case ast.Compare(left, [comparison], [right]) if type(comparison) in _COMPARISONS:
-                pair = self.evaluate(left), self.evaluate(right)
-                return _COMPARISONS[type(comparison)](*pair) if all(map(_is_setting, pair)) else _Unknown()
-            case ast.UnaryOp(ast.Not(), operand):
-                return _Unknown() if (truth := _truth(self.evaluate(operand))) is None else not truth
-            case ast.BoolOp(joint, operands):
-                decisive, outcome = isinstance(joint, ast.Or), _Unknown()
-                for place, operand in enumerate(operands):
-                    value = self.evaluate(operand)
-                    if _truth(value) is decisive:
-                        return value
-                    outcome = value if place == 0 or _truth(outcome) is not None else outcome
-                return outcome
-            case ast.Tuple(items) | ast.List(items):
-                return tuple(map(self.evaluate, items))
-            case ast.UnaryOp(ast.USub(), ast.Constant(int(value))):
-                return -value
-        if not isinstance(node, NESTED):
-            for child in ast.iter_child_nodes(node):
-                self.evaluate(child)
-        return _Unknown()
-
-
-def _truth(value: Value) -> bool | None:
-    return bool(value) if isinstance(value, int | float | str | nn.Module | None) else None
-
-
-def _is_setting(value: Value) -> bool:
-    return all(map(_is_setting, value)) if type(value) is tuple else inert.is_scalar(value)
-
-
-def _is_in(value: Value, values: Value) -> bool:
-    return value in values if type(values) is tuple else str(value) in str(values)
-
-
-_COMPARISONS = {ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.In: _is_in, ast.NotIn: lambda *pair: not _is_in(*pair)}
-
-
-def _attribute(owner: Value, name: str, *default: Value) -> Value:
-    """Properties run code, and the mode will change, so neither is read."""
-    if isinstance(owner, nn.Module) and not hasattr(type(owner), name):
-        # A class's own `__getattr__`, as diffusers' models have, will most likely find its submodules.
-        with contextlib.suppress(AttributeError):
-            return nn.Module.__getattr__(owner, name)
-    readable = isinstance(owner, ModuleType | super) or (isinstance(owner, nn.Module) and inert.is_stored(owner, name))
-    return getattr(owner, name, *default or [_Unknown()]) if readable and name != "training" else _Unknown()
-
-
-def _item(container: Value, index: Value) -> Value:
-    if isinstance(container, nn.ModuleDict | dict):
-        return container[index] if isinstance(index, str) and index in container else _Unknown()
-    is_sequence = isinstance(container, nn.ModuleList | nn.Sequential | list | tuple)
-    return (
-        container[index]
-        if is_sequence and isinstance(index, int) and -len(container) <= index < len(container)
-        else _Unknown()
-    )
-
-
 class _DryScope(JoiningScope):
     """The scope of a running model, in which every tensor is large enough and nothing is computed."""
 
     fits: Any = _Fitting()
+    is_tensor: Any = staticmethod(lambda value: True)
 
     def __init__(self, survey: "Survey", root: nn.Module, guess: bool) -> None:
         super().__init__(root)
-        self.survey, self.guess = survey, guess
+        self.survey, self.guess, self.opaque, self.replays = survey, guess, _without_running, False
         self.is_plain_call = private.has_stock_call if survey.ignores_hooks else private.is_plain_call
         self.stack: list[_Visit] = []
         self.passed: dict[Deferred, list[_Visit]] = {}  # the frames that ran while it was deferred
@@ -247,8 +96,8 @@ class _DryScope(JoiningScope):
         for module, function in frames:
             self.survey.needed[module].add(function)
 
-    def defer(self, owner: nn.Module | None, run: Run, x: Value) -> Deferred:
-        deferred = super().defer(owner, run, x)
+    def defer(self, owner: nn.Module | None, run: Run, x: Value, is_open: bool = False) -> Deferred:
+        deferred = super().defer(owner, run, x, is_open)
         self.passed[deferred] = self.stack[-1:]
         return deferred
 
@@ -272,7 +121,7 @@ class _DryScope(JoiningScope):
             deferred.run(deferred.owner, deferred.x, deferred)  # which may start a branch sum
         result = super().compute(deferred)
         if total is not None:
-            total.result = _Unknown()
+            total.result = Unknown()
         return result
 
     def activate(self, deferred: Deferred, activation: Activation) -> Value:
@@ -297,22 +146,19 @@ class _DryScope(JoiningScope):
         for deferred in self.deferred:
             self.passed[deferred] += self.stack[-1:]
 
-    def is_tensor(self, value: Value) -> bool:
-        return True
-
     def can_read(self, value: Value) -> bool:
-        return isinstance(value, _Unknown | Tensor | int | float)
+        return isinstance(value, Unknown | Tensor | int | float)
 
-    def expect_strides(self, deferred: Deferred, stock_kind: Kind | None) -> None:
+    def expect_strides(self, deferred: Deferred, stock_kind: Kind) -> None:
         pass
 
     def route_for(self, module: nn.Module, x: Value) -> Value:
         return SimpleNamespace(run=_unknown, output=None, is_open=True, **foreign.traits(module))
 
     def item(self, owner: Value, index: Value) -> Value:
-        if not (isinstance(owner, _Unknown) or inert.only_indexes(owner, 0)):
+        if not (isinstance(owner, Unknown) or inert.only_indexes(owner, 0)):
             self.run_unknown_code(f"a {type(owner).__name__} is indexed before what follows; do that before the norm")
-        return _item(owner, index)
+        return item_of(owner, index)
 
     def make_way(self, module: nn.Module, *inputs: Value) -> None:
         if any(earlier.owner is module for earlier in self.deferred):
@@ -320,21 +166,21 @@ class _DryScope(JoiningScope):
 
     def attribute(self, owner: Value, name: str) -> Value:
         if is_deferred_sum(owner) and name in liveness.METADATA:
-            return _Unknown()
+            return Unknown()
         owner = self.value(owner)
-        if isinstance(owner, _Unknown | Tensor) and name in inert.VIEWS:
+        if isinstance(owner, Unknown | Tensor) and name in inert.VIEWS:
             return _VIEW
-        if not isinstance(owner, _Unknown) and not inert.is_stored(owner, name):
+        if not isinstance(owner, Unknown) and not inert.is_stored(owner, name):
             self.run_unknown_code(f"reading {name} runs code before what follows; read it before the norm")
-        return _attribute(owner, name)
+        return attribute_of(owner, name)
 
     def scalar(self, value: Value) -> Value:
-        if not (isinstance(value, _Unknown) or inert.is_scalar(value)):
+        if not (isinstance(value, Unknown) or inert.is_scalar(value)):
             self.run_unknown_code(f"a {type(value).__name__} is compared before what follows; do that before the norm")
         return value
 
     def container(self, value: Value) -> Value:
-        if not (isinstance(value, _Unknown) or inert.is_container(value)):
+        if not (isinstance(value, Unknown) or inert.is_container(value)):
             self.run_unknown_code(f"a {type(value).__name__} is tested before what follows")
         return value
 
@@ -372,7 +218,7 @@ class _DryScope(JoiningScope):
     def call(self, function: Value, x: Value, /, *arguments: Value, **keywords: Value) -> Value:
         self.note_frame()
         if function is _VIEW:
-            return _Unknown()
+            return Unknown()
         name = (
             type(function).__name__ if isinstance(function, nn.Module) else getattr(function, "__name__", "other code")
         )
@@ -396,14 +242,14 @@ class _DryScope(JoiningScope):
                 self.notes[deferred] = f"only while {type(module).__name__} is off"
         return known.rate_of(module) is not None or known.is_identity(module)
 
-    def conversion_of(self, module: nn.Module) -> Value:
+    def conversion_of(self, module: nn.Module, if_current: bool = True) -> Value:
         """Its `version` is the original function, which `enter` takes."""
         # Wrappers come and go, as hooks do.
-        conversion = install.conversion_of(module) if self.survey.ignores_hooks else super().conversion_of(module)
+        conversion = install.conversion_of(module) if self.survey.ignores_hooks else installed(module)
         if "forward" in module.__dict__ and (conversion is None or conversion.version is None):
             return conversion
         may_enter = len(self.stack) <= _MOST_DEPTH and self.survey.may_enter(module)
-        return SimpleNamespace(version=type(module).forward) if may_enter else None
+        return SimpleNamespace(version=type(module).forward, is_layer=True) if may_enter else None
 
     def method_version(self, owner: Value, function: Value) -> Value:
         conversion = self.conversion_of(owner) if isinstance(owner, nn.Module) else None
@@ -427,8 +273,8 @@ class _DryScope(JoiningScope):
             decorated = not isinstance(version, functools.partial) and wrappers.innermost(version) is not version
             try:
                 first = self.settle(x) if decorated else x if source.takes_deferred else self.value(x)
-                _Frame(self, source, module, (first, *arguments)).run(source.tree.body)
-            except _Return as returned:
+                Frame(self, source, module, (first, *arguments)).run(source.tree.body)
+            except Return as returned:
                 result = self.settle(returned.args[0]) if decorated else returned.args[0]
         else:
             result = source(module, self, x)
@@ -446,16 +292,17 @@ class _DryScope(JoiningScope):
         handwritten = handwritten_version(type(module)) if version is type(module).forward else None
         return handwritten or rewritten(wrappers.innermost(version))
 
-    def opaque(self, function: Value, /, *arguments: Value, **keywords: Value) -> Value:
-        if function is getattr and isinstance(arguments[1], str):
-            return _attribute(*arguments)
-        if isinstance(function, MethodType) and inert.iterates_plainly(function) and not (arguments or keywords):
-            return list(function())
-        if any(function is iterate for iterate in ITERATING_FUNCTIONS.values()) and not keywords:
-            fit = int if function is range else (nn.ModuleList, nn.Sequential, list, tuple)
-            if all(isinstance(argument, fit) for argument in arguments):
-                return function(*arguments)
-        return _Unknown()
+
+def _without_running(function: Value, /, *arguments: Value, **keywords: Value) -> Value:
+    if function is getattr and isinstance(arguments[1], str):
+        return attribute_of(*arguments)
+    if isinstance(function, MethodType) and inert.iterates_plainly(function) and not (arguments or keywords):
+        return list(function())
+    if any(function is iterate for iterate in ITERATING_FUNCTIONS.values()) and not keywords:
+        fit = int if function is range else (nn.ModuleList, nn.Sequential, list, tuple)
+        if all(isinstance(argument, fit) for argument in arguments):
+            return function(*arguments)
+    return Unknown()
 
 
 def _is_foreign(module: nn.Module) -> bool:
@@ -477,7 +324,7 @@ class Survey:
             if module not in self.entered and self.may_enter(module):
                 for guess in (True, False):
                     scope = _DryScope(self, module, guess)
-                    result = scope.enter(module, type(module).forward, _Unknown(), (), {})
+                    result = scope.enter(module, type(module).forward, Unknown(), (), {})
                     scope.doing = "the module returns it"
                     scope.settle(result)
 

@@ -29,6 +29,8 @@ def matches(site: Site) -> bool:
 
 
 def pays(site: Site, x: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return False  # the compiler fuses that sum itself
     if site.convolution is None:
         return rules.has_usual_state(site.layer, x, x.shape[1], x.dtype)
     large = x.requires_grad and rules.within_limits(NAME, x, x.dtype, x.numel())

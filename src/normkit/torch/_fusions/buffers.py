@@ -1,6 +1,6 @@
 """The tensors that joint steps hand to their kernels. Whatever a step has not made passes through a `Spec`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from normkit._backends import triton
 from normkit._backends.cpu import joint as cpu_joint
-from normkit._core.backend import JointBackend
+from normkit._core.backend import JointBackend, Unavailable
 from normkit._core.call import Call
 from normkit._core.layout import dense_strides
 from normkit.torch._compat import private
@@ -25,10 +25,17 @@ def joint_backend(device: torch.device, threads: int) -> JointBackend[Tensor]:
     return backend
 
 
-def image_like(x: Tensor, channels: int = 0, size: tuple[int, ...] = (), dtype: torch.dtype | None = None) -> Spec:
-    """A channels-last tensor that differs from x as given."""
-    shape = (len(x), channels or x.shape[1], *(size or x.shape[2:]))
-    return Spec(shape, dense_strides(shape, (0, 2, 3, 1)), dtype or x.dtype, x.device)
+def image_like(
+    x: Tensor, channels: int = 0, size: tuple[int, ...] = (), dtype: torch.dtype | None = None, is_first: bool = False
+) -> Spec:
+    """A tensor that differs from x as given, in channels last unless it `is_first`."""
+    shape = (x.shape[0], channels or x.shape[1], *(size or x.shape[2:]))
+    return Spec(shape, dense_strides(shape, range(4) if is_first else (0, 2, 3, 1)), dtype or x.dtype, x.device)
+
+
+def placeholder(spec: Spec) -> Tensor:
+    """For the compiler, whose sizes may be symbolic."""
+    return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=spec.device)
 
 
 def empty(spec: Spec) -> Tensor:
@@ -55,6 +62,18 @@ def rows_of(x: Tensor) -> Tensor:
 def kernels_can_read(dy: Tensor) -> bool:
     """False where the backward pass is itself differentiated, batched or compiled."""
     return not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and private.have_storage(dy)
+
+
+def operator(name: str, arguments: str) -> Callable[[Callable[..., list[Tensor]]], Any]:
+    """Registers a part of a step, for the compiler."""
+    return torch.library.custom_op(f"normkit::{name}", mutates_args=(), schema=f"({arguments}) -> Tensor[]")
+
+
+def has_kernels(step: Any) -> bool:
+    try:
+        return step.kernels is not None
+    except Unavailable:
+        return False
 
 
 class JointStep(Step):

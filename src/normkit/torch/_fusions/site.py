@@ -10,11 +10,15 @@ from normkit._backends.triton import tuning as triton_tuning
 from normkit._core.backend import Limit
 from normkit._core.call import Call
 from normkit._core.layout import dense_strides
+from normkit.torch._compat import private
 from normkit.torch._modules import calls
 from normkit.torch._modules.stock import Activation
+from normkit.torch._run import compiled
 from normkit.torch._run.backends import backend_for, on_triton
 from normkit.torch._run.checkpointing import kernel_threads
 from normkit.torch._run.checks import DTYPE_NAMES, autocasting, real_dtype
+
+_in_dynamo = torch.compiler.is_dynamo_compiling
 
 
 class Site(NamedTuple):
@@ -46,11 +50,13 @@ def _limits(step: str, device: torch.device) -> dict[str, Limit]:
 
 def describe(step: Fusion, site: Site) -> str:
     """The types and sizes for which a step runs on the layer's device. Empty if there are none."""
-    by_size: dict[int, list[str]] = {}
+    by_size: dict[str, list[str]] = {}
     for dtype, limit in _limits(step.NAME, (site.convolution or site.layer).weight.device).items():
         if site.convolution is None or site.convolution.in_channels <= limit.most_inputs:
-            by_size.setdefault(limit.least_bytes, []).append(dtype)
-    sizes = [f"{', '.join(names)} from {size / 2**20:g} MB" for size, names in by_size.items()]
+            last, first = limit.least_bytes, limit.least_bytes_first
+            otherwise = "" if first in (None, last) else f", or {(first or 0) / 2**20:g} in channels first"
+            by_size.setdefault(f"{last / 2**20:g} MiB{otherwise}", []).append(dtype)
+    sizes = [f"{', '.join(names)} from {size}" for size, names in by_size.items()]
     return f"{step.NAME} ({'; '.join(sizes)})" if sizes else ""
 
 
@@ -58,21 +64,36 @@ def may_join(x: object, convolution: nn.Conv2d | None = None) -> bool:
     """The quick test that comes before all others."""
     if type(x) is not Tensor:
         return False
-    elements = x.numel()
+    is_traced = _in_dynamo()
+    elements = private.usual_size(x.numel()) if is_traced else x.numel()
     if convolution is not None and convolution.out_channels > convolution.in_channels:
         elements = elements * convolution.out_channels // convolution.in_channels
     if elements < (cpu_tuning if x.is_cpu else triton_tuning).FEWEST_JOINED or x.is_nested or x.layout != torch.strided:
         return False
     if x.dim() != 4 or (convolution is not None and convolution_dtype(convolution, x) is None):
         return False  # its error must come at its own place
+    if is_traced:
+        return torch.is_grad_enabled() and not private.transforms_active() and compiled.kernel_threads(x.device) > 0
     return torch.is_grad_enabled() and not x.is_neg() and kernel_threads() > 0
 
 
-def within_limits(step: str, x: Tensor, dtype: torch.dtype | None, elements: int, inputs: int = 0) -> bool:
-    """`elements` are those of the tensor that the step does without."""
-    if dtype is None or (limit := _limits(step, x.device).get(DTYPE_NAMES.get(dtype, ""))) is None:
+@private.constant_when_compiled
+def _admits(step: str, device: torch.device, dtype: torch.dtype, elements: int, inputs: int, is_first: bool) -> bool:
+    limit = _limits(step, device).get(DTYPE_NAMES.get(dtype, ""))
+    if limit is None or (least := limit.least_bytes_first if is_first else limit.least_bytes) is None:
         return False
-    return elements * dtype.itemsize >= limit.least_bytes and inputs <= limit.most_inputs
+    return elements * dtype.itemsize >= least and inputs <= limit.most_inputs
+
+
+def within_limits(
+    step: str, x: Tensor, dtype: torch.dtype | None, elements: int, inputs: int = 0, is_first: bool = False
+) -> bool:
+    """`elements` are those of the tensor that the step does without. `is_first` says channels first."""
+    if dtype is None:
+        return False
+    if is_first:  # never under the compiler, whose convolutions are in channels last
+        return not _in_dynamo() and _admits(step, x.device, dtype, elements, inputs, True)
+    return _admits(step, x.device, dtype, private.usual_size(elements), private.usual_size(inputs), False)
 
 
 def _is_ordinary(tensor: Tensor | None, x: Tensor) -> bool:
@@ -115,13 +136,17 @@ def trains_plainly(site: Site) -> bool:
 
 def call_at(site: Site, x: Tensor, residual: Tensor | None = None) -> Call[Tensor]:
     call = calls.BATCH.describe(site.layer, x, site.activation.name, site.activation.negative_slope)
-    call.residual = residual
+    call.residual, call.recomputes = residual, calls.RECOMPUTED in site.layer.__dict__
     return call
 
 
 def is_pointwise(convolution: nn.Conv2d) -> bool:
     unit = convolution.kernel_size == convolution.stride == (1, 1) and convolution.padding in ((0, 0), "valid", "same")
     return unit and convolution.groups == 1 and convolution.bias is None
+
+
+def is_channels_first(x: Tensor) -> bool:
+    return x.stride() == dense_strides(x.shape, range(4)) and x.shape[1] > 1 and x.shape[2] * x.shape[3] > 1
 
 
 def is_channels_last(x: Tensor) -> bool:

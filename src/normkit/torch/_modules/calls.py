@@ -22,6 +22,7 @@ NormLayer: TypeAlias = Any
 
 BATCH_OPTIONS = {"unbiased_running_var": True, "ghost_size": None, "renorm": None, "allow_single": False}
 CONVERSION = "_normkit"  # the attribute that marks a converted module
+RECOMPUTED = "_normkit_recomputed"  # and a norm under `low_memory`, for the compiler
 _is_compiling = torch.compiler.is_compiling
 
 
@@ -60,6 +61,8 @@ def _batch(layer: NormLayer, x: Tensor, activation: str | None, slope: float) ->
     if mean is not None and layer.track_running_stats:
         call.running_mean, call.running_var, call.counter, call.updates = mean, variance, counter, True
         call.momentum = layer.momentum if counter is not None else layer.momentum or 0.0
+    elif layer.training and layer.track_running_stats:
+        call.counter = counter  # PyTorch counts on where a program has taken the statistics away
     if (bounds := layer.renorm) is not None:
         if not _is_compiling():
             settings.check_renorm(bounds)
@@ -136,10 +139,14 @@ def kind_of(module: nn.Module) -> Kind | None:
 
 
 def run(layer: NormLayer, call: Call[Tensor]) -> Tensor:
-    kind = call.norm.kind
+    kind, call.recomputes = call.norm.kind, RECOMPUTED in layer.__dict__
     if kind == "layer" or kind == "rms":
         return normalize(call)
-    if not _is_compiling() and private.checkpoint_possible():
+    if call.counter is not None and call.running_mean is None:
+        y = run(layer, call.replace(counter=None))
+        call.counter.add_(int(_is_compiling() or private.backward_pass_id() < 0))
+        return y
+    if not _is_compiling() and checkpointing.may_be_repeated():
         return _run_repeatably(layer, call)
     if layer._mask_for is None and layer._stand_in is None and kind != "instance":
         return normalize(call)

@@ -9,15 +9,13 @@ from torch import Tensor, nn
 from normkit._core.activations import DEFAULT_SLOPE, is_gated
 from normkit._core.call import Call, Modulation
 from normkit.torch._compat import private
-from normkit.torch._modules import calls, half, strides
-from normkit.torch._modules.calls import BATCH_OPTIONS, CONVERSION, Family, NormLayer
+from normkit.torch._modules import calls, decisions, half, strides
+from normkit.torch._modules.calls import BATCH_OPTIONS, CONVERSION, NormLayer
 from normkit.torch._run import modulation, plain
-from normkit.torch._run.cache import prepare
-from normkit.torch._run.checkpointing import kernel_threads
 from normkit.torch._run.checks import check_call
 from normkit.torch._run.dispatch import normalize
 
-_ORDINARY = (nn.Parameter, Tensor, type(None), nn.UninitializedParameter)
+ORDINARY_WEIGHTS = (nn.Parameter, Tensor, type(None), nn.UninitializedParameter)
 _is_compiling, _grad_enabled, _STRIDED = torch.compiler.is_compiling, torch.is_grad_enabled, torch.strided
 
 
@@ -34,7 +32,7 @@ class Following:
     residual: Tensor | None = None
     modulation: Modulation[Tensor] | None = None
     shortcut: Tensor | None = None  # added before the norm
-    call: Call[Tensor] | None = None  # which leaves that sum
+    call: Call[Tensor] | None = None  # which has all these, and leaves that sum
 
     def modulate(self, factor: Tensor | None = None, shift: Tensor | None = None) -> None:
         self.modulation = Modulation(factor if self.modulation is None else self.modulation.factor, shift)
@@ -45,8 +43,7 @@ class Following:
     def attach(self, call: Call[Tensor]) -> None:
         """To a call that has the activation already."""
         call.residual, call.modulation, call.slope = self.residual, self.modulation, self.activation.slope
-        if self.shortcut is not None:
-            call.shortcut, self.call = self.shortcut, call
+        call.shortcut, self.call = self.shortcut, call
 
     def total(self) -> Any:
         return self.call and self.call.total
@@ -65,10 +62,6 @@ class Following:
 def is_ordinary(x: object) -> TypeGuard[Tensor]:
     """Anything else runs code of its own, or has no strides."""
     return type(x) is Tensor and x.layout is _STRIDED and not (x.is_nested or x.is_quantized)
-
-
-def has_ordinary_weight(layer: NormLayer) -> bool:
-    return type(private.stored_weight(layer)) in _ORDINARY
 
 
 def _any_gradient(*tensors: object) -> bool:
@@ -106,7 +99,7 @@ def unshare(call: Call[Tensor], saves_x: bool, saves_weight: bool, saves_bias: b
             call.copies_bias = recomputes
 
 
-def run(call: Call[Tensor], layer: NormLayer = None) -> Tensor:
+def run(layer: NormLayer | None, call: Call[Tensor]) -> Tensor:
     """For an ordinary x."""
     x, kind, compiling = call.x, call.norm.kind, _is_compiling()
     wanted, given = strides.of_output(kind, x, compiling), x.stride()
@@ -154,7 +147,7 @@ def forward(
 ) -> Tensor:
     family = layer.__dict__[CONVERSION].family
     ordinary = is_ordinary(input) or type(input) is nn.Parameter
-    if not ordinary or not has_ordinary_weight(layer) or private.recording():
+    if not ordinary or type(private.stored_weight(layer)) not in ORDINARY_WEIGHTS or private.recording():
         # Tracers, quantizers and tensor subclasses know PyTorch's functions by name.
         alone = activation is None and residual is None and mask is None and scale is None and shift is None
         if not isinstance(input, Tensor) or (alone and not _needs_normkit(layer)):
@@ -164,33 +157,23 @@ def forward(
     call.residual, call.mask = residual, mask
     if scale is not None or shift is not None or activation == "prelu":
         modulation.take(call, scale, shift)
-    return run(call, layer) if ordinary else _run_layer(layer, call)
-
-
-def infer(layer: NormLayer, family: Family, x: object) -> Tensor | None:
-    """Straight to the plan, for a layer alone in eval mode without gradients. None where `forward` has more to do."""
-    state = layer.__dict__
-    if not is_ordinary(x) or family.kind == "instance" or state.get("_mask_for") or state.get("_stand_in"):
-        return None
-    # Before anything reads x's shape, which a tracer would record.
-    if not (threads := kernel_threads()):
-        return None
-    wanted = strides.of_output(family.kind, x)
-    if not (wanted.stable and wanted.strides == x.stride()):
-        return None
-    call = family.describe(layer, x, None, DEFAULT_SLOPE)
-    plan = prepare(call, threads)
-    return None if plan is None or plan.arranges else plan.forward(call, keeps=False)[0]
+    return decisions.run(layer, call, run) if ordinary else _run_layer(layer, call)
 
 
 def run_layer(layer: NormLayer, x: Tensor, following: Following) -> Tensor:
-    """For an ordinary x. A layer of normkit's own classes keeps its own strides."""
-    conversion = layer.__dict__.get(CONVERSION)
-    own = None if conversion is not None and conversion.is_layer else getattr(type(layer), "_normkit_family", None)
-    family = own or conversion.family
-    call = family.describe(layer, x, following.activation.name, following.activation.negative_slope)
+    """A converted layer, for an ordinary x."""
+    name, negative_slope, _ = following.activation
+    call = layer.__dict__[CONVERSION].family.describe(layer, x, name, negative_slope)
     following.attach(call)
-    return calls.run(layer, call) if own else run(call, layer)
+    return decisions.run(layer, call, run)
+
+
+def run_own_layer(layer: NormLayer, x: Tensor, following: Following) -> Tensor:
+    """One of normkit's classes, which keeps its own strides."""
+    name, negative_slope, _ = following.activation
+    call = layer._normkit_family.describe(layer, x, name, negative_slope)
+    following.attach(call)
+    return decisions.run(layer, call, calls.run)
 
 
 def _run_layer(layer: NormLayer, call: Call[Tensor]) -> Tensor:

@@ -22,7 +22,7 @@ from normkit.torch._run.plan import Plan
 
 Tensors: TypeAlias = Sequence[Tensor | None]
 
-_is_compiling, _grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
+_in_dynamo, _grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 _other_threads, _active = _thread._count, recomputation.active
 _BIAS = Saved._fields.index("bias")
 _READ_AGAIN = ("weight", "bias", "slope", "running_mean", "running_var")
@@ -70,7 +70,7 @@ class KernelFunction(torch.autograd.Function):
         saved = ctx.saved_tensors + others
         if _grad_enabled() and (bias := getattr(ctx, "bias", None)) is not None and saved[_BIAS] is not None:
             saved = (*saved[:_BIAS], saved[_BIAS] + (bias - bias.detach()), *saved[_BIAS + 1 :])
-        if not _is_compiling():
+        if not _in_dynamo():
             return *step.gradients(dy, saved, needed), None
         like = [tensor for tensor, need in zip(step.shaped_like(dy, saved), needed, strict=False) if need]
         gradients = iter(_step_gradients(step.handle, dy, list(saved), list(needed), like))
@@ -229,6 +229,7 @@ class Normalize(KernelFunction):
             # In here a copy costs no node in the graph.
             ctx.bias, call.bias = bias, bias.clone()
         ctx.save_for_backward(*saved_by(plan.job, call, statistics, bits))
+        call.bias = bias
         if _active.saver is not None and (saver := recomputation.saver_in_charge()) is not None:
             plan.offer(saver, call, y, statistics)
         if call.total is None:

@@ -1,6 +1,8 @@
 """The only way to a plan. A call like an earlier one is neither checked nor planned again."""
 
 import operator
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +19,15 @@ from normkit.torch._run.spec import check_memory, reaches
 
 _MOST_PLANS_A_KEY = 16
 _grad_enabled, _requires_grad = torch.is_grad_enabled, operator.attrgetter("requires_grad")
+
+
+class Place(NamedTuple):
+    """In the cache."""
+
+    key: Hashable
+    arrays: Callable[[Call[Tensor]], tuple[Tensor, ...]]
+    known: tuple[tuple[Callable[..., bool], list[int], object], ...]  # a matcher, the tensors' reaches, and the value
+    tensors: tuple[Tensor, ...]
 
 
 def _state_is_writable(call: Call[Tensor]) -> bool:
@@ -50,33 +61,47 @@ def _plan(call: Call[Tensor], threads: int, differentiable: bool, insists: bool)
     return kind(call, REFERENCE, threads, learns) if insists or call.group is not None else None, lasts
 
 
+def look_up(call: Call[Tensor], context: Hashable) -> tuple[Any, Place | None]:
+    """What is remembered of calls like this one, whose memory is then checked; or else the place to remember it."""
+    x = call.x
+    try:
+        key = (call.norm, x.numel(), context, _grad_enabled(), call.absent())
+        arrays, known = cache.plans.get(key) or (getter(*present(call, ARRAYS)), ())
+    except (AttributeError, TypeError):
+        return None, None  # not a tensor, or not valid settings: the checks will say which
+    tensors = arrays(call)
+    if call.residual is x or call.shortcut is x:  # the matcher refuses one tensor twice
+        tensors = (x.detach(), *tensors[1:])
+    for matches, needed, value in known:
+        if matches(*tensors):
+            check_memory(tensors, needed)
+            return value, None
+    return None, Place(key, arrays, known, tensors)
+
+
+def remember(place: Place, value: object) -> None:
+    key, arrays, known, tensors = place
+    entry = (private.matcher(*tensors), reaches(tensors), value)
+    cache.remember(key, (arrays, (entry, *known[: _MOST_PLANS_A_KEY - 1])))
+
+
 def prepare(call: Call[Tensor], threads: int, insists: bool = False) -> Plan | None:
     """The call's plan, or None where plain operations must serve. The call is left as its kernels can read it.
 
     With no threads there are no kernels. A caller that `insists` gets the formulas in their place, and a plan
     with a backward pass whatever the mode.
     """
-    x = call.x
-    try:
-        key = (call.norm, x.numel(), threads, insists, _grad_enabled(), call.absent())
-        arrays, known = cache.plans.get(key) or (getter(*present(call, ARRAYS)), ())
-    except (AttributeError, TypeError):
-        return None  # not a tensor, or not valid settings: the checks will say which
-    tensors = arrays(call)
-    if call.residual is x or call.shortcut is x:  # the matcher refuses one tensor twice
-        tensors = (x.detach(), *tensors[1:])
-    for matches, needed, plan in known:  # noqa: B007
-        if matches(*tensors):
-            break
-    else:
-        if not private.have_storage(*tensors) or x.is_nested or x.is_meta:
+    plan, place = look_up(call, (threads, insists))
+    if place is not None:
+        tensors = place.tensors
+        if not private.have_storage(*tensors) or call.x.is_nested or call.x.is_meta:
             return None
         check_call(call)
+        check_memory(tensors, reaches(tensors))
         differentiable = insists or (_grad_enabled() and any(map(_requires_grad, tensors)))
-        (plan, lasts), needed = _plan(call, threads, differentiable, insists), reaches(tensors)
+        plan, lasts = _plan(call, threads, differentiable, insists)
         if lasts:
-            cache.remember(key, (arrays, ((private.matcher(*tensors), needed, plan), *known[: _MOST_PLANS_A_KEY - 1])))
-    check_memory(tensors, needed)
+            remember(place, plan)
     if plan is not None and plan.arranges:
         plan.arrange(call)
     return plan

@@ -4,6 +4,7 @@ The repeat must save the same tensors, so it takes the path of the first run. It
 though by then the running statistics have moved and a `masked` block may have ended.
 """
 
+import functools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,12 +16,14 @@ import torch
 from torch import nn
 
 from normkit.torch._compat import private
+from normkit.torch._run import recomputation
 
 Value = TypeVar("Value")
 
 _MOST_RECORDS = 1024  # calls of one layer that can await their backward pass
 _KEPT_AFTER_USE = 16  # for a second backward pass through a retained graph
 _threads = torch.get_num_threads
+may_be_repeated = functools.partial(private.checkpoint_possible, recomputation.hooks_are_only_ours)
 
 
 @dataclass

@@ -19,7 +19,7 @@ def _by_plan(call: Call[Tensor], threads: int) -> Tensor | None:
     plan = prepare(call, threads)
     if plan is None:
         return None
-    y = plan.apply(call)
+    y, call.plan = plan.apply(call), plan
     return y if plan.output_format is None else y.contiguous(memory_format=plan.output_format)
 
 

@@ -31,7 +31,7 @@ class _Checked(NamedTuple):
 class Plan:
     """Made for the shapes, strides and types of a call, and shared by all calls like it. See `cache.prepare`."""
 
-    differentiable = False
+    differentiable = has_run = False
     _as_before: _Checked | None = None
 
     def __init__(self, call: Call[Tensor], backend: Backend[Tensor], threads: int, learns: bool = True) -> None:
@@ -44,7 +44,7 @@ class Plan:
             dense = layout.dense_strides(shape, self.order)
             if not layout.same_memory_order(shape, strides, dense):
                 copies_x, strides = True, dense
-        self.x = Spec(shape, strides, dtype, device)
+        self.x, self.reach = Spec(shape, strides, dtype, device), [x.nbytes]
         # The kernels may need another order than the caller's channels last, which the output must have.
         self.output_format = plain.memory_format(x) if copies_x and norm.trailing else None
         self.parameter_order = order = layout.parameter_order(norm, self.order)
@@ -140,7 +140,7 @@ class Plan:
         self.kernels.track(call, statistics=statistics, measures=measures, updates=call.updates and self._updates(call))
         return statistics
 
-    def _saved_spec(self, name: str) -> Spec:
+    def saved_spec(self, name: str) -> Spec:
         if name in ("x", "residual", "weight", "bias", "slope"):
             return self.x if name in ("x", "residual") else self.parameter
         if name == "mask":
@@ -153,7 +153,7 @@ class Plan:
     def restored(self, saved: Saved[Tensor]) -> Saved[Tensor]:
         """The saved tensors as the forward pass left them."""
         names = present(saved, Saved._fields)
-        return saved._replace(**{name: self._saved_spec(name).restored(getattr(saved, name)) for name in names})
+        return saved._replace(**{name: self.saved_spec(name).restored(getattr(saved, name)) for name in names})
 
     def _checked(self, dy: Tensor, saved: Saved[Tensor]) -> _Checked | None:
         """None unless the kernels can read these tensors as they are."""
@@ -161,7 +161,7 @@ class Plan:
         arrays = getter(*names)
         tensors = (dy, *arrays(saved))
         if not (
-            private.have_storage(*tensors) and all(map(Spec.fits, (self.x, *map(self._saved_spec, names)), tensors))
+            private.have_storage(*tensors) and all(map(Spec.fits, (self.x, *map(self.saved_spec, names)), tensors))
         ):
             return None
         self._as_before = _Checked(arrays, private.matcher(*tensors), reaches(tensors))
@@ -174,7 +174,7 @@ class Plan:
         """The fields of `Gradients`, or nothing if dy is batched, or has no memory for another reason."""
         (shape, strides, dtype, _), job, checked, dense = self.x, self.job, self._as_before, dy
         dx = self.empty_large(shape, strides, dtype)
-        if checked is None or not checked.matches(dy, *checked.arrays(saved)):
+        if checked is None or not checked.matches(*(tensors := (dy, *checked.arrays(saved)))):
             if not private.have_storage(dy):
                 return ()
             if not self.x.fits(dy):
@@ -182,15 +182,19 @@ class Plan:
                 dense = dx.copy_(dy)
             if checked is None or not checked.matches(dense, *checked.arrays(saved)):
                 checked = self._checked(dense, saved)
+            tensors = (dense, *checked.arrays(saved)) if checked else ()
         if checked is not None and not saved.statistics.storage_offset():
-            check_memory((dense, *checked.arrays(saved)), checked.reaches)
+            check_memory(tensors, checked.reaches)
         else:
-            check_memory([dense], reaches([dense]))
+            check_memory([dense], self.reach)
             saved = self.restored(saved)
         if dtotal is not None:
-            if not private.have_storage(dtotal):
+            if checked is not None and checked.matches(dtotal, *tensors[1:]):
+                check_memory((dtotal,), self.reach)
+            elif private.have_storage(dtotal):
+                dtotal = self.x.restored(dtotal)
+            else:
                 return ()
-            dtotal = self.x.restored(dtotal)
         shape_of_parameter, steps, parameter_dtype, _ = self.parameter
         dweight = self.empty(shape_of_parameter, steps, parameter_dtype) if wants_weight else None
         dbias = self.empty(shape_of_parameter, steps, parameter_dtype) if wants_bias else None

@@ -122,6 +122,11 @@ def saver_in_charge() -> Saver | None:
     return active.saver if hooks is not None and hooks[1] is _unpack else None
 
 
+def hooks_are_only_ours() -> bool:
+    saver = saver_in_charge()
+    return saver is not None and saver.users is None
+
+
 def would_gain() -> bool:
     """A checkpoint saves nothing, and must see the same tensors in both runs. `torch.func` refuses hooks."""
     if active.saver is not None or not torch.is_grad_enabled() or private.operations_are_watched():

@@ -43,6 +43,7 @@ class Variant(NamedTuple):
     adds_shortcut: bool = False  # backward: adds the sum's own gradient, where it has one
     copies_input: bool = False
     sums_in_float64: bool = False
+    channels_first: bool = False  # of a joint step
 
     @property
     def real(self) -> str:

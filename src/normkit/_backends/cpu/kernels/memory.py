@@ -30,7 +30,7 @@ binding.initialize_native_asmparser()  # for the one instruction in `_emit_strea
 
 BYTE, SHORT, INT, LONG = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 SINGLE, DOUBLE = ir.FloatType(), ir.DoubleType()
-_STORED = {"float64": DOUBLE, "float32": SINGLE, "bfloat16": SHORT, "float16": SHORT, "bool": BYTE, "int64": LONG}
+STORED = {"float64": DOUBLE, "float32": SINGLE, "bfloat16": SHORT, "float16": SHORT, "bool": BYTE, "int64": LONG}
 _BITS = {"double": 64, "float": 32, "i16": 16}
 _LOADED = {"float64": DOUBLES, "bool": FLAGS}
 _SCALARS = {"bool": types.boolean, "int64": types.int64}
@@ -47,7 +47,7 @@ class PointerType(types.Type):
 @register_model(PointerType)
 class PointerModel(models.PrimitiveModel):
     def __init__(self, manager: Any, pointer: PointerType) -> None:
-        super().__init__(manager, pointer, _STORED[pointer.element].as_pointer())
+        super().__init__(manager, pointer, STORED[pointer.element].as_pointer())
 
 
 class _BFloat16(ir.Type):
@@ -63,7 +63,7 @@ def _integer(value: Any, number: int) -> Any:
     return constant(INT, number) if isinstance(value.type, ir.VectorType) else INT(number)
 
 
-def _decode(builder: Any, element: str, raw: Any) -> Any:
+def decode(builder: Any, element: str, raw: Any) -> Any:
     if element == "bool":
         return builder.icmp_unsigned("!=", raw, raw.type(None))
     if element == "float16":
@@ -74,7 +74,7 @@ def _decode(builder: Any, element: str, raw: Any) -> Any:
     return raw
 
 
-def _encode(builder: Any, element: str, value: Any) -> Any:
+def encode(builder: Any, element: str, value: Any) -> Any:
     if element in ("float64", "int64"):
         return value
     value = builder.fptrunc(value, _like(value, SINGLE))
@@ -113,7 +113,7 @@ def _offset(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 @lower_builtin(operator.getitem, PointerType, types.Integer)
 def _get(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     pointer = signature.args[0]
-    value = _decode(builder, pointer.element, builder.load(builder.gep(values[0], [values[1]])))
+    value = decode(builder, pointer.element, builder.load(builder.gep(values[0], [values[1]])))
     return builder.fpext(value, DOUBLE) if pointer.scalar == types.float64 else value
 
 
@@ -121,7 +121,7 @@ def _get(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 def _set(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     pointer = signature.args[0]
     value = context.cast(builder, values[2], signature.args[2], pointer.scalar)
-    builder.store(_encode(builder, pointer.element, value), builder.gep(values[0], [values[1]]))
+    builder.store(encode(builder, pointer.element, value), builder.gep(values[0], [values[1]]))
     return context.get_dummy_value()
 
 
@@ -140,8 +140,8 @@ def rounded(_: Any, pointer: Any, vector: Any) -> Emitter:
     """A float64 vector as it would read back after being stored through `pointer`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        stored = _encode(builder, pointer.element, values[1])
-        return builder.fpext(_decode(builder, pointer.element, stored), lanes_of(DOUBLE))
+        stored = encode(builder, pointer.element, values[1])
+        return builder.fpext(decode(builder, pointer.element, stored), lanes_of(DOUBLE))
 
     return DOUBLES(pointer, vector), emit
 
@@ -169,7 +169,7 @@ def _whole_or_masked(builder: Any, count: Any, whole: Any, masked: Any) -> None:
 
 
 def _vector_address(builder: Any, pointer: PointerType, base: Any, index: Any) -> Any:
-    return builder.bitcast(builder.gep(base, [index]), lanes_of(_STORED[pointer.element]).as_pointer())
+    return builder.bitcast(builder.gep(base, [index]), lanes_of(STORED[pointer.element]).as_pointer())
 
 
 @intrinsic
@@ -177,7 +177,7 @@ def load(_: Any, pointer: Any, index: Any, count: Any) -> Emitter:
     """`count` elements from `index` on, and zeros after them. Nothing beyond them is read."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind, address = lanes_of(_STORED[pointer.element]), _vector_address(builder, pointer, *values[:2])
+        kind, address = lanes_of(STORED[pointer.element]), _vector_address(builder, pointer, *values[:2])
         with builder.goto_entry_block():
             raw = builder.alloca(kind)
 
@@ -186,7 +186,7 @@ def load(_: Any, pointer: Any, index: Any, count: Any) -> Emitter:
             builder.store(call_llvm(builder, f"llvm.masked.load.{suffix(kind)}.p0", kind, arguments), raw)
 
         _whole_or_masked(builder, values[2], lambda: builder.store(builder.load(address, align=1), raw), masked)
-        return _decode(builder, pointer.element, builder.load(raw))
+        return decode(builder, pointer.element, builder.load(raw))
 
     return pointer.vector(pointer, types.int64, types.int64), emit
 
@@ -203,7 +203,7 @@ def _emit_store(builder: Any, address: Any, raw: Any, count: Any) -> None:
 def store(_: Any, pointer: Any, index: Any, count: Any, vector: Any) -> Emitter:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address = _vector_address(builder, pointer, *values[:2])
-        _emit_store(builder, address, _encode(builder, pointer.element, values[3]), values[2])
+        _emit_store(builder, address, encode(builder, pointer.element, values[3]), values[2])
 
     return types.void(pointer, types.int64, types.int64, vector), emit
 
@@ -231,7 +231,7 @@ def stream(_: Any, pointer: Any, index: Any, count: Any, vector: Any, bypass: An
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address = _vector_address(builder, pointer, *values[:2])
-        raw = _encode(builder, pointer.element, values[3])
+        raw = encode(builder, pointer.element, values[3])
         misfit = builder.or_(
             builder.and_(builder.ptrtoint(address, LONG), LONG(63 if AVX512 else 31)),
             builder.xor(values[2], LONG(LANES)),
@@ -263,7 +263,7 @@ def prefetch(_: Any, pointer: Any, index: Any) -> Emitter:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         start = builder.bitcast(builder.gep(values[0], [values[1]]), BYTE.as_pointer())
-        for line in range(0, LANES * context.get_abi_sizeof(_STORED[pointer.element]), 64):
+        for line in range(0, LANES * context.get_abi_sizeof(STORED[pointer.element]), 64):
             arguments = [builder.gep(start, [LONG(line)]), INT(0), INT(2), INT(1)]
             call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
 

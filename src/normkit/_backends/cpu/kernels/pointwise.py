@@ -2,6 +2,9 @@
 
 x is rows by `inputs`, and y is rows by `outputs`. Every product reads x - pivot, so a large mean
 cancels nothing. Matrices and scratch rows are padded with zeros to `narrow` or `wide` columns.
+
+In channels first, the tensors are the record's `planes_of_...`. Each block is moved between those and a
+worker's `STAGED` rows of x, out, residual, dy and dz.
 """
 
 from typing import Any
@@ -21,15 +24,18 @@ from normkit._backends.cpu.kernels.memory import (
     stream,
 )
 from normkit._backends.cpu.kernels.simd import Vector, first_lanes, fma, widen
+from normkit._backends.cpu.kernels.transposing import to_planes, to_rows
 from normkit._backends.cpu.machine import LANES
 
 BLOCK = 128  # rows, over which sums stay in float32
 CHAIN = 16  # of those, how many are added one after the other
 HEIGHT = 4  # rows of a product that stay in registers
+STAGED = BLOCK + LANES
+TENSORS = ("x", "out", "residual", "dy", "dz")
 
 RECORD = Record(
     {
-        **dict.fromkeys(("x", "out", "residual", "dy", "dz"), "dtype"),
+        **dict.fromkeys((*TENSORS, *(f"planes_of_{name}" for name in TENSORS)), "dtype"),
         "bits": "bool",
         **dict.fromkeys(("pivot", "weights", "scale", "shift", "folded", "partial"), "real"),
         "scratch": "real",  # for each worker, a block of x - pivot and one of dz
@@ -37,7 +43,7 @@ RECORD = Record(
         "sums": "float64",  # for each worker, `narrow` rows of products and a row of plain sums
     },
     ("negative_slope",),
-    ("rows", "inputs", "outputs", "narrow", "wide", "workers", "streams", "reduce_ahead"),
+    ("rows", "span", "inputs", "outputs", "narrow", "wide", "workers", "streams", "streams_planes", "reduce_ahead"),
 )
 
 
@@ -51,6 +57,33 @@ def _share(call: Call, worker: int) -> tuple[int, int]:
 def _blocks(call: Call, scratch: Pointer, worker: int) -> tuple[Pointer, Pointer]:
     centred = scratch + worker * BLOCK * (call.narrow + call.wide)
     return centred, centred + BLOCK * call.narrow
+
+
+@piece
+def _moved(call: Call, block: int, worker: int) -> int:
+    """What to add to the number of a row of this block, to find it in the arrays of rows."""
+    return worker * STAGED - block if call.channels_first else 0
+
+
+@piece
+def _fetch_planes(call: Call, planes: Pointer, rows: Pointer, channels: int, block: int, worker: int) -> None:
+    end = min(block + BLOCK, call.rows)
+    to_rows(planes, rows + worker * STAGED * channels, block, end, channels, call.span)
+
+
+@piece
+def _deliver_planes(call: Call, planes: Pointer, rows: Pointer, channels: int, block: int, worker: int) -> None:
+    end = min(block + BLOCK, call.rows)
+    to_planes(rows + worker * STAGED * channels, planes, block, end, channels, call.span, call.streams_planes != 0)
+
+
+@piece
+def _in_place(call: Call, planes: Pointer, rows: Pointer, channels: int, block: int, worker: int) -> None:
+    """In channels last, the rows are the tensor."""
+
+
+_fetch = by_variant(lambda variant: _fetch_planes if variant.channels_first else _in_place)
+_deliver = by_variant(lambda variant: _deliver_planes if variant.channels_first else _in_place)
 
 
 @piece
@@ -104,10 +137,11 @@ def find_moments(call: Call, steps: int, worker: int) -> None:
     start, end = _share(call, worker)
     centred = _blocks(call, call.doubles, worker)[0]
     for top in range(start, end, BLOCK):
-        rows = min(end - top, BLOCK)
+        rows, first = min(end - top, BLOCK), top + _moved(call, top, worker)
+        _fetch(call, call.planes_of_x, call.x, call.inputs, top, worker)
         for row in range(rows):
             for column in range(0, call.inputs, LANES):
-                store(centred, row * call.narrow + column, LANES, widen(_centred(call, top + row, column)))
+                store(centred, row * call.narrow + column, LANES, widen(_centred(call, first + row, column)))
         _correlate(call, centred, centred, call.inputs, call.narrow, rows, worker)
 
 
@@ -131,40 +165,43 @@ def _first_bit(call: Call, row: int, worker: int) -> int:
     return row * call.wide + worker * BIT_SLACK
 
 
+@piece
+def _write_rows(call: Call, block: int, top: int, end: int, worker: int) -> None:
+    centred, moved = _blocks(call, call.scratch, worker)[0], _moved(call, block, worker)
+    _centre(call, top + moved, min(end - top, HEIGHT), centred)
+    bit, leak = _first_bit(call, top, worker), filled(call.x, call.negative_slope)
+    for column in range(0, call.outputs, LANES):
+        count, row = min(call.outputs - column, LANES), top
+        scale, shift = load(call.scale, column, count), load(call.shift, column, count)
+        for z in _convolved(call, centred, column):
+            if row < end:
+                index = (row + moved) * call.outputs + column
+                finish_output(call, index, count, first_lanes(count), bit, fma(z, scale, shift), leak)
+            row, bit = row + 1, bit + LANES
+
+
 def write_outputs(call: Call, steps: int, worker: int) -> None:
     start, end = _share(call, worker)
-    centred = _blocks(call, call.scratch, worker)[0]
-    for top in range(start, end, HEIGHT):
-        _centre(call, top, min(end - top, HEIGHT), centred)
-        bit = _first_bit(call, top, worker)
-        for column in range(0, call.outputs, LANES):
-            count, row = min(call.outputs - column, LANES), top
-            scale, shift = load(call.scale, column, count), load(call.shift, column, count)
-            for z in _convolved(call, centred, column):
-                if row < end:
-                    index = row * call.outputs + column
-                    finish_output(
-                        call,
-                        index,
-                        count,
-                        first_lanes(count),
-                        bit,
-                        fma(z, scale, shift),
-                        filled(call.x, call.negative_slope),
-                    )
-                row, bit = row + 1, bit + LANES
+    for block in range(start, end, BLOCK):
+        _fetch(call, call.planes_of_x, call.x, call.inputs, block, worker)
+        if call.adds_residual:
+            _fetch(call, call.planes_of_residual, call.residual, call.outputs, block, worker)
+        for top in range(block, min(block + BLOCK, end), HEIGHT):
+            _write_rows(call, block, top, end, worker)
+        _deliver(call, call.planes_of_out, call.out, call.outputs, block, worker)
     finish_streaming()
 
 
 @piece
-def _find_dz(call: Call, top: int, end: int, centred: Pointer, dz: Pointer, worker: int) -> None:
-    bit = _first_bit(call, top, worker)
+def _find_dz(call: Call, block: int, top: int, end: int, centred: Pointer, dz: Pointer, worker: int) -> None:
+    bit, moved = _first_bit(call, top, worker), _moved(call, block, worker)
+    _centre(call, top + moved, min(end - top, HEIGHT), centred)
     for column in range(0, call.outputs, LANES):
         count, row = min(call.outputs - column, LANES), top
         scale, shift = load(call.scale, column, count), load(call.shift, column, count)
         for z in _recomputed(call, centred, column):
             if row < end:
-                index = row * call.outputs + column
+                index = (row + moved) * call.outputs + column
                 prefetch(call.dy, index + call.reduce_ahead)
                 leak = filled(call.x, call.negative_slope)
                 gradient = gradient_of_z(call, index, count, bit, fma(z, scale, shift), leak)[0]
@@ -192,15 +229,16 @@ _add_to_sums = by_variant(lambda variant: _correlate_dz_in_float64 if variant.su
 
 
 def find_gradient_sums(call: Call, steps: int, worker: int) -> None:
-    """Reads dy once. It also leaves dz · folded, the part of dx that waits for no sum, in `partial`."""
+    """Reads dy once. It leaves dz · folded, the part of dx that waits for no sum, in the rows of `partial`."""
     start, end = _share(call, worker)
     centred, dz = _blocks(call, call.scratch, worker)
     for block in range(start, end, BLOCK):
         rows = min(end - block, BLOCK)
+        _fetch(call, call.planes_of_x, call.x, call.inputs, block, worker)
+        _fetch(call, call.planes_of_dy, call.dy, call.outputs, block, worker)
         for top in range(0, rows, HEIGHT):
             own_centred, own_dz = centred + top * call.narrow, dz + top * call.wide
-            _centre(call, block + top, min(rows - top, HEIGHT), own_centred)
-            _find_dz(call, block + top, end, own_centred, own_dz, worker)
+            _find_dz(call, block, block + top, end, own_centred, own_dz, worker)
             for column in range(0, call.inputs if present(call.partial) else 0, LANES):
                 row = block + top
                 for vector in _product(own_dz, call.wide, 1, call.folded + column, call.narrow, call.outputs):
@@ -208,6 +246,8 @@ def find_gradient_sums(call: Call, steps: int, worker: int) -> None:
                         store(call.partial, row * call.inputs + column, min(call.inputs - column, LANES), vector)
                     row += 1
         _add_to_sums(call, rows, worker)
+        if call.writes_dresidual:
+            _deliver(call, call.planes_of_dz, call.dz, call.outputs, block, worker)
     finish_streaming()
 
 
@@ -215,14 +255,20 @@ def write_input_gradient(call: Call, steps: int, worker: int) -> None:
     """dx = partial + (x - pivot) · folded + shift."""
     start, end = _share(call, worker)
     centred = _blocks(call, call.scratch, worker)[0]
-    for top in range(start, end, HEIGHT):
-        _centre(call, top, min(end - top, HEIGHT), centred)
-        for column in range(0, call.inputs, LANES):
-            count, row = min(call.inputs - column, LANES), top
-            shift = load(call.shift, column, count)
-            for vector in _product(centred, call.narrow, 1, call.folded + column, call.narrow, call.inputs):
-                if row < end:
-                    index = row * call.inputs + column
-                    prefetch(call.partial, index + 4 * HEIGHT * call.inputs)
-                    store(call.out, index, count, load(call.partial, index, count) + (vector + shift))
-                row += 1
+    for block in range(start, end, BLOCK):
+        moved = _moved(call, block, worker)
+        _fetch(call, call.planes_of_x, call.x, call.inputs, block, worker)
+        for top in range(block, min(block + BLOCK, end), HEIGHT):
+            _centre(call, top + moved, min(end - top, HEIGHT), centred)
+            for column in range(0, call.inputs, LANES):
+                count, row = min(call.inputs - column, LANES), top
+                shift = load(call.shift, column, count)
+                for vector in _product(centred, call.narrow, 1, call.folded + column, call.narrow, call.inputs):
+                    if row < end:
+                        index = row * call.inputs + column
+                        prefetch(call.partial, index + 4 * HEIGHT * call.inputs)
+                        dx = load(call.partial, index, count) + (vector + shift)
+                        store(call.out, index + moved * call.inputs, count, dx)
+                    row += 1
+        _deliver(call, call.planes_of_out, call.out, call.inputs, block, worker)
+    finish_streaming()
