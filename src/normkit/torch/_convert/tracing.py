@@ -1,8 +1,8 @@
 """The scope that `torch.compile` traces in training.
 
 On a CPU the compiler runs convolutions in channels last whatever it is given, and would transpose every tensor to
-and from our operators. So a channels-first model stays in channels last from a convolution or a norm on, for as long as only
-known steps see its tensors.
+and from our operators. So a channels-first model stays in channels last from a convolution or a norm on, for as long
+as only known steps see its tensors.
 """
 
 import functools
