@@ -108,18 +108,29 @@ def numpy_formula(x: np.ndarray, dy: np.ndarray, gamma: np.ndarray, axes: tuple[
 
 
 def numpy() -> None:
-    """NumPy BatchNorm, beside the vectorized formula."""
-    for shape, axis in [((32, 64, 56, 56), 1), ((32, 56, 56, 64), 3), ((64, 256, 14, 14), 1), ((8192, 512), 1)]:
+    """NumPy BatchNorm from 1 MB up, beside the vectorized formula, and a copy and an add on PyTorch's threads."""
+    first = [
+        (32, 64, 56, 56),
+        (64, 256, 14, 14),
+        (64, 512, 7, 7),
+        (8, 32, 32, 32),
+        (8192, 512),
+        (1024, 256),
+        (99_999, 10),
+    ]
+    for shape, axis in [*((shape, 1) for shape in first), ((32, 56, 56, 64), 3), ((8, 32, 32, 32), 3)]:
         for dtype in (np.float32, np.float64):
             x, dy = np.random.default_rng(0).standard_normal((2, *shape), dtype)
             layer = (normkit.numpy.BatchNorm2D if len(shape) == 4 else normkit.numpy.BatchNorm1D)(axis=axis)
             axes = tuple(other for other in range(len(shape)) if other != axis)
             gamma = np.ones_like(x.sum(axes, keepdims=True))
+            tensors = [torch.from_numpy(array.copy()) for array in (x, dy, x)]
             rivals = {
                 "normkit": lambda layer=layer, x=x, dy=dy: (layer(x), layer.backward(dy)),
+                "floor": lambda t=tensors: (t[2].copy_(t[0]), torch.add(t[0], t[1], out=t[2])),
                 "formula": lambda arguments=(x, dy, gamma, axes): numpy_formula(*arguments),
             }
-            show(f"{'×'.join(map(str, shape))} axis={axis} {dtype.__name__}", race(rivals, CPU, range(11)))
+            show(f"{'×'.join(map(str, shape))} axis={axis} {dtype.__name__}", race(rivals, CPU, range(11), pause=0.02))
 
 
 def host(x: Tensor | None = None) -> None:

@@ -208,3 +208,26 @@ def test_a_whole_network():
     models, x = both(timm.create_model("test_efficientnet")), torch.randn(2, 3, 32, 32)
     assert_same_bits(models, x)
     assert spared(models, x) > 0
+
+
+class Projections(nn.Module):
+    def __init__(self, edit):
+        super().__init__()
+        self.query, self.key, self.edit = nn.Linear(64, 1), nn.Linear(64, 1), edit
+
+    def forward(self, x):
+        query = self.query(x)
+        if self.edit:
+            x.data.mul_(2)
+        return query + self.key(x.flatten(0, 1)).view_as(query)
+
+
+@pytest.mark.parametrize("edit", [False, True])
+def test_copies_that_autocast_makes_are_recomputed(edit):
+    original, x = randomized(nn.Sequential(nn.LayerNorm(64), Projections(edit))), torch.randn(8, 32, 64)
+    low, usual = (nk.convert(copy.deepcopy(original), low_memory=low) for low in (True, False))
+    actual, wanted = (joint.outcome(model, [x], autocast=torch.bfloat16) for model in (low, usual))
+    assert all(torch.equal(actual[name], wanted[name]) for name in wanted)
+    with torch.autocast("cpu", torch.bfloat16):
+        sizes = [saved_bytes(lambda model=model: model(x)) / x.nbytes for model in (low, usual)]
+    assert sizes == pytest.approx([1 + 0.5 * edit, 2], abs=0.1)

@@ -66,6 +66,14 @@ def _mark_for_low_memory(module: nn.Module, wanted: bool, fuse: bool) -> None:
             module.__dict__[LOW_MEMORY] = True
 
 
+def _watch_for_casts(module: nn.Module) -> None:
+    """Under autocast a linear layer saves a copy of a norm's output, which only a scope can make recomputable."""
+    has_linear = any(type(child) is nn.Linear for child in module.children())
+    is_users = not str(type(module).forward.__module__).startswith("torch.") and install.conversion_of(module) is None
+    if has_linear and is_users and not (install.obstacle(module) or install.why_not_rewritten(type(module))):
+        install.install(module)
+
+
 def convert(
     model: Model, *, sync: bool = False, fuse: bool = True, low_memory: bool = False, **batchnorm_options: Any
 ) -> Model:
@@ -93,6 +101,8 @@ def convert(
         elif module not in taken:
             install.uninstall(module)
         _mark_for_low_memory(module, low_memory and survey.contains_norm(module), fuse)
+        if low_memory and fuse and survey.contains_norm(model):
+            _watch_for_casts(module)
     _warn_of_what_is_left(model)
     return model
 

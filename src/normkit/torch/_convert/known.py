@@ -82,6 +82,9 @@ _RATES = {
 _RANKED = [f"{name}{rank}d" for name in ("Conv", "ConvTranspose", "MaxPool", "AvgPool") for rank in (1, 2, 3)]
 READERS = {getattr(nn, name): getattr(nn, name).forward for name in (*_RANKED, "Linear", "Upsample", "ZeroPad2d")}
 
+# Each saves its input, and gives a new tensor.
+PRODUCTS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
+
 NORM_THEN_ACTIVATION = "timm.layers.norm_act.BatchNormAct2d"
 
 

@@ -35,7 +35,6 @@ _MOST_SHAPES = 64
 _LONGEST_WAIT = 255  # calls, before a block that had no replay is recorded again
 _ARITHMETIC = (operator.add, operator.iadd, operator.mul, call_method)
 _BUILDING = ("__module__", "__doc__", "__annotations__", "__init__", "reset_parameters", "extra_repr")
-_OUTPUT_IS_NEW = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 _grad_enabled, _threads, _active = torch.is_grad_enabled, torch.get_num_threads, recomputation.active
 
 
@@ -293,7 +292,7 @@ class _Recorder(JoiningScope):
         run = module.forward if is_module else function
         bound = (lambda *tensors: run(*tensors, *settings, **keywords)) if settings or keywords else run
         self.note_step(bound, *arguments[:count])
-        if type(module) in _OUTPUT_IS_NEW:
+        if type(module) in known.PRODUCTS:
             self.new_outputs.add(len(self.replay.steps))
 
 

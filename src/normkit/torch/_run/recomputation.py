@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from normkit.torch._compat import private
+from normkit.torch._run.checks import autocasting
 
 
 class _Saved(Protocol):
@@ -94,14 +95,29 @@ class Saver:
         self.recipes[y.untyped_storage()] = _Recipe(y, saved, repeat)
         private.watch_for_writes(y)
 
+    def recipe_for(self, tensor: Tensor) -> _Recipe | None:
+        if not (self.recipes and type(tensor) is Tensor and private.have_storage(tensor) and not tensor.is_nested):
+            return None
+        recipe = self.recipes.get(tensor.untyped_storage())
+        return recipe if recipe is not None and recipe.stands_for(tensor) else None
+
+    def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """As autocast would, if that copy can be recomputed. Its own copy could not be told from an edited one."""
+        recipe = self.recipe_for(tensor) if tensor.dtype not in (dtype, torch.float64) else None
+        if recipe is None:
+            return tensor
+        copy, repeat, place = tensor.to(dtype), recipe.repeat, (tensor.shape, tensor.stride(), tensor.storage_offset())
+        self.recipes[copy.untyped_storage()] = _Recipe(copy, recipe.x, lambda x: repeat(x).as_strided(*place).to(dtype))
+        private.watch_for_writes(copy)
+        private.watch_for_writes(tensor)
+        return copy
+
     def pack(self, tensor: Tensor) -> _Saved:
         if self.shared is not None and self.shared[0] is tensor:
             (_, saved), self.shared = self.shared, None
             return saved
-        if self.recipes and type(tensor) is Tensor and private.have_storage(tensor) and not tensor.is_nested:
-            recipe = self.recipes.get(tensor.untyped_storage())
-            if recipe is not None and recipe.stands_for(tensor):
-                return _Recomputed(recipe, tensor)
+        if (recipe := self.recipe_for(tensor)) is not None:
+            return _Recomputed(recipe, tensor)
         return _Kept(tensor) if self.users is None else _Packed(self.users[0](tensor), self.users[1])
 
 
@@ -120,6 +136,14 @@ def saver_in_charge() -> Saver | None:
     """None inside other hooks, such as a checkpoint's."""
     hooks = private.saved_tensor_hooks(False)
     return active.saver if hooks is not None and hooks[1] is _unpack else None
+
+
+def with_cast(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Runs a layer whose input autocast narrows, and which saves that copy."""
+    saver = saver_in_charge()
+    if saver is not None and type(x) is Tensor and autocasting(x):
+        x = saver.cast(x, torch.get_autocast_dtype(x.device.type))
+    return forward(x)
 
 
 def hooks_are_only_ours() -> bool:
