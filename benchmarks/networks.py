@@ -20,6 +20,7 @@ from normkit._cli.timing import race
 from normkit.torch._tools.batches import tensors_in
 
 ON_GPU = DEVICE.type == "cuda"
+COMPILED = ("mobilenet_v2, channels last", "mobilenet_v2, channels first", "resnet50, channels first")
 
 
 def step(model: nn.Module, inputs: Any, training: bool) -> Callable[[], None]:
@@ -43,14 +44,6 @@ def converted(model: nn.Module, low_memory: bool = False) -> nn.Module:
 def network(name: str, batch: int) -> tuple[nn.Module, tuple[torch.Tensor]]:
     model = torchvision.models.get_model(name).to(DEVICE, memory_format=torch.channels_last)
     return model, (torch.randn(batch, 3, 224, 224, device=DEVICE).contiguous(memory_format=torch.channels_last),)
-
-
-def training() -> None:
-    """A step in channels last."""
-    for name, batch in [("resnet50", 8), ("mobilenet_v2", 16)]:
-        model, inputs = network(name, batch)
-        rivals = {"normkit": step(converted(model), inputs, True), "eager": step(model, inputs, True)}
-        show(f"{name}, batch {batch}", race(rivals, DEVICE, range(9)))
 
 
 def joint() -> None:
@@ -77,39 +70,43 @@ def joint() -> None:
         print("    saved for backward:", {label: f"{saved_bytes(run) / 1e6:.0f} MB" for label, run in rivals.items()})
 
 
-def low_memory() -> None:
-    """A training step with `low_memory=True`, beside one without it and PyTorch's. Needs the `libraries` extra."""
+def _models() -> dict[str, tuple[nn.Module, torch.Tensor]]:
     import diffusers
     import monai
 
-    first, last, cases = torch.contiguous_format, torch.channels_last, {}
-    for name, layout in [("mobilenet_v2", first), ("mobilenet_v2", last), ("efficientnet_b0", first),
-                         ("densenet121", first), ("resnet50", first), ("resnet50", last)]:  # fmt: skip
+    layouts, cases = {"first": torch.contiguous_format, "last": torch.channels_last}, {}
+    for name, layout in [("mobilenet_v2", "first"), ("mobilenet_v2", "last"), ("efficientnet_b0", "first"),
+                         ("densenet121", "first"), ("resnet50", "first"), ("resnet50", "last")]:  # fmt: skip
         model, (x,) = network(name, 16)
-        cases[f"{name}, {layout}"] = model.to(memory_format=layout), x.contiguous(memory_format=layout)
+        chosen = layouts[layout]
+        cases[f"{name}, channels {layout}"] = model.to(memory_format=chosen), x.contiguous(memory_format=chosen)
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
     vae = diffusers.AutoencoderKL(**blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2)
     cases["Stable Diffusion's VAE"] = vae, torch.randn(1, 3, 128, 128)
     unet = monai.networks.nets.DynUNet(3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3)
     cases["DynUNet"] = unet, torch.randn(1, 1, 48, 48, 48)
-    for name, (model, x) in cases.items():
-        models = {"low memory": converted(model.to(DEVICE), True), "converted": converted(model), "eager": model}
+    return cases
+
+
+def training() -> None:
+    """A step converted, with `low_memory`, and for some under torch.compile. Needs the `libraries` extra."""
+    for name, (model, x) in _models().items():
+        models = {"eager": model.to(DEVICE), "converted": converted(model), "low memory": converted(model, True)}
+        if name in COMPILED:
+            torch.compiler.reset()
+            models |= {"compiled": torch.compile(model, fullgraph=True)}
+            models |= {"converted and compiled": torch.compile(converted(model), fullgraph=True)}
+        if name == COMPILED[0]:
+            models |= {"low memory and compiled": torch.compile(converted(model, True), fullgraph=True)}
         rivals = {label: step(rival, (x.to(DEVICE),), True) for label, rival in models.items()}
-        show(name, race(rivals, DEVICE, range(5)))
-        *ours, theirs = (saved_bytes(run, without=model.parameters()) for run in rivals.values())
-        print("    activations saved for backward, over PyTorch's:", *(f"{size / theirs:.2f}" for size in ours))
-
-
-def compiled() -> None:
-    """torch.compile of the converted model, beside torch.compile of the original."""
-    for name in ("resnet18", "mobilenet_v2"):
-        model, inputs = network(name, 256 if ON_GPU else 16)
-        for mode in (True, False):
-            models = {"converted": converted(model), "original": model}
-            rivals = {
-                label: step(torch.compile(rival, fullgraph=True), inputs, mode) for label, rival in models.items()
-            }
-            show(f"{name}, {'train' if mode else 'eval'}", race(rivals, DEVICE, range(9)))
+        times = race(rivals, DEVICE, range(7))
+        sizes = {label: saved_bytes(run, without=model.parameters()) for label, run in rivals.items()}
+        print(f"{name}: eager {times['eager'] * 1e3:.0f} ms, {sizes['eager'] / 1e6:.0f} MB of activations saved")
+        for label in list(rivals)[1:]:
+            print(
+                f"    {label:24} speed {times['eager'] / times[label]:.2f}  memory {sizes[label] / sizes['eager']:.2f}",
+                flush=True,
+            )
 
 
 def folding() -> None:
@@ -137,7 +134,9 @@ def zoo() -> None:
             inputs, models = batch(size), {"after": converted(model), "before": model}
             rivals = {label: step(rival, inputs, mode) for label, rival in models.items()}
             try:
-                times = race(rivals, torch.device("cpu"), range(15 if size == 1 else 3 if mode else 7))
+                for _ in range(6):  # until every block has its replay
+                    rivals["after"]()
+                times = race(rivals, torch.device("cpu"), range(31 if size == 1 else 3 if mode else 9))
                 ratios.append(f"{times['before'] / times['after']:8.2f}")
             except ValueError:  # a BatchNorm of this model would see one value a channel
                 ratios.append(f"{'-':>8}")
@@ -145,4 +144,4 @@ def zoo() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, training, joint, low_memory, compiled, folding, zoo)
+    run_sections(__doc__, training, joint, folding, zoo)

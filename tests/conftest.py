@@ -22,12 +22,17 @@ from normkit.torch._compat import private  # noqa: E402
 COSTLY = {
     "test_properties": r"triton-(group|instance)|float16-silu",
     "test_faults": r"triton.*(layer|rms|lambda)",
-    "test_modulation": r"silu-(batch|rms|group|instance)|triton-.*-(batch|instance)|on_a_gpu\[(?!modulated-layer)",
-    "test_gpu": r"tensor_cores|variant[1-9]|rows\[group",
-    "test_gpu_trials": r"joint_steps\[covariance",
-    "test_toolchain": r"dynamic_shapes\[inductor",
-    "test_as_pytorch": r"strides\[(rms|group)",
-    "test_cpu_runtime": r"cache_left_by",
+    "test_modulation": r"silu-(batch|rms|group|instance)|modulated-rms|prelu-group"
+    r"|triton-.*-(batch|instance)|on_a_gpu\[(?!modulated-layer)",
+    "test_gpu": r"tensor_cores|variant[1-9]|rows\[group|variant0-group|folded_rows\[instance",
+    "test_gpu_trials": r"joint_steps\[covariance|its_trial\[rms",
+    "test_toolchain": r"dynamic_shapes\[(inductor|.*layout0)|onnx.*dtype1",
+    "test_compiled": r"compile_once\[False|its_ends\[True|operators\[False-False|other_side|test_programs|overhead"
+    r"|bits.*(reference|shape1)",
+    "test_real_work": r"test_bench\[arguments[12]|from_its_type|results_differ",
+    "test_fallbacks": r"private_names\[speed|kernels\[backward",
+    "test_as_pytorch": r"strides\[(rms|group|batch)",
+    "test_cpu_runtime": r"cache_left_by|used_threads\[spawn",
     "test_distributed": r"gloo\[layers",
     "test_joint": r"gpu_kernels\[136",
     "test_tools": r"replays_renorm_and_masks\[triton|whole_networks\[resnet50",

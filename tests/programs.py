@@ -1,9 +1,10 @@
 """Seeded random modules, as source files, and a comparison of all that their caller can see."""
 
 import copy
+import importlib.util
 import random
 import re
-import runpy
+import sys
 import textwrap
 
 import torch
@@ -386,7 +387,10 @@ def _built(writer, seed, folder, rng):
     """A converted program, the original, and an input."""
     (path := folder / f"{type(writer).__name__}_{seed}.py").write_text(writer.program())
     torch.manual_seed(seed)
-    original = randomized(runpy.run_path(str(path))["Program"]().double())
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    sys.modules[path.stem] = module  # where the compiler looks for it
+    original = randomized(module.Program().double())
     original.tied.running_mean, original.tied.running_var = original.bn.running_mean, original.bn.running_var
     layout = rng.choice([torch.contiguous_format, torch.channels_last])
     original.to(memory_format=layout).train(rng.random() < 0.75)
@@ -398,7 +402,7 @@ def straight_program(seed, folder):
     return _built(StraightWriter(seed, ("relu", "silu")), seed, folder, random.Random(seed))
 
 
-def mismatches(seed, folder, activations):
+def mismatches(seed, folder, activations, prepare=None):
     """Between a program and its converted copy."""
     rng = random.Random(seed)
     converted, original, x = _built(Writer(seed, activations), seed, folder, rng)
@@ -407,5 +411,7 @@ def mismatches(seed, folder, activations):
     for name in rng.sample(["bn", "other", "relu", "widen", "unit", "pool"], rng.choice([0, 0, 0, 1])):
         for model in (original, converted):
             getattr(model, name).register_forward_hook(_doubled)
+    if prepare is not None:
+        prepare(converted)
     with_gradients = rng.random() < 0.85
     return differences(*(observe(model, x, with_gradients) for model in (original, converted)))

@@ -9,7 +9,7 @@ import pytest
 import torch
 from joint import Tail, last, outcome
 from models import assert_all_near, images, pair, randomized
-from programs import Homemade, differences, observe, straight_program
+from programs import Homemade, differences, mismatches, observe, straight_program
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
@@ -132,6 +132,16 @@ def test_programs(taken, tmp_path):
 @pytest.mark.slow
 def test_many_programs(taken, tmp_path):
     check_programs(range(100, 250), tmp_path)
+
+
+@pytest.mark.slow
+def test_programs_with_graph_breaks(taken, tmp_path):
+    def compile_anew(model):
+        torch.compiler.reset()
+        model.compile(backend="eager")
+
+    found = {seed: mismatches(seed, tmp_path, ("relu", "silu"), compile_anew) for seed in range(20)}
+    assert not any(found.values()), found
 
 
 def test_joint_steps_on_the_gpu_kernels(taken, use_backend):

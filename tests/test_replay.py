@@ -5,6 +5,7 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -185,6 +186,26 @@ class Keeps(nn.Module):
 def test_only_a_tensor_that_nothing_else_reads_is_overwritten(replays):
     assert_alike([model.eval() for model in pair(Keeps())], images(3, 8, SIZE, SIZE), False)
     assert (replays["norms"], replays["in_place"]) == (2, 0)
+
+
+@pytest.mark.parametrize("by_mode", [False, True])
+def test_outputs_that_a_tool_collects_are_not_overwritten(by_mode):
+    class Collecting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            return (collect if function is convolve else function)(*arguments, **keywords or {})
+
+    def collect(*arguments):
+        seen.append((z := convolve(*arguments), z.clone()))
+        return z
+
+    model, x, seen, convolve = nk.convert(Block().double().eval()), images(), [], F.conv2d
+    with torch.no_grad():
+        for _ in range(WARM):
+            model(x)
+        with Collecting() if by_mode else mock.patch.object(F, "conv2d", collect):
+            for _ in range(2 * WARM):
+                model(x)
+    assert seen and all(torch.equal(*both) for both in seen)
 
 
 def test_replays_keep_no_tensor_alive_and_are_not_copied(replays):

@@ -98,7 +98,7 @@ def warm(case: Case, rival: str) -> None:
     _rivals(case)[rival]()
 
 
-def _peak_bytes(step: Callable[[], object]) -> int:
+def peak_bytes(step: Callable[[], object]) -> int:
     if card.REHEARSAL:
         return 0
     torch.cuda.reset_peak_memory_stats()
@@ -111,7 +111,7 @@ def measure(case: Case) -> dict[str, Any]:
     seconds = race(rivals, card.DEVICE, range(card.TURNS), repeats=1 if card.REHEARSAL else 3)
     return {
         "seconds": seconds,
-        "peak bytes": {name: _peak_bytes(step) for name, step in rivals.items()},
+        "peak bytes": {name: peak_bytes(step) for name, step in rivals.items()},
         "target": case.target,
     }
 
@@ -141,7 +141,7 @@ def measure_joint(step: str) -> dict[str, Any]:
         seconds[case.name] = list(
             race(rivals, card.DEVICE, range(card.TURNS), repeats=1 if card.REHEARSAL else 2).values()
         )
-        peaks[case.name] = list(map(_peak_bytes, rivals.values()))
+        peaks[case.name] = list(map(peak_bytes, rivals.values()))
     gains = [[times[0] / times[place] for times in seconds.values()] for place in range(len(choices))]
 
     def pays(place: int) -> bool:

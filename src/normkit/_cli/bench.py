@@ -106,7 +106,7 @@ def saved_bytes(step: Callable[[], object], without: Iterable[Tensor] = ()) -> i
     return sum(size for address, size in storages.items() if address not in left_out)
 
 
-def _peak_bytes(step: Callable[[], object], device: torch.device) -> int | None:
+def peak_bytes(step: Callable[[], object], device: torch.device) -> int | None:
     """Of what a step allocates, beyond what was there before it."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -163,7 +163,7 @@ def run(
             progress.set_description(f"first step: {label}")
             step()
             models[label].zero_grad()
-            peaks[label] = _peak_bytes(step, target)
+            peaks[label] = peak_bytes(step, target)
             memory[label] = (target.type == "cuda" and peaks[label]) or saved_bytes(step)
             progress.update()
         progress.set_description("comparing results")

@@ -49,7 +49,8 @@ class Call(Generic[Array]):
     is_direct: bool = False  # the plan took the caller's own tensors, and gave the result
 
     def replace(self, **changes: Any) -> "Call[Array]":
-        return Call(**vars(self) | changes)
+        # By name, as the compiler of PyTorch 2.11 cannot read `vars(self)`.
+        return Call(**{name: getattr(self, name) for name in _FIELDS} | changes)
 
     def absent(self) -> tuple[bool, ...]:
         """For a plan's key."""
@@ -60,6 +61,7 @@ class Call(Generic[Array]):
         )  # fmt: skip
 
 
+_FIELDS = tuple(Call.__dataclass_fields__)
 ARRAYS = ("x", "weight", "bias", "residual", "mask", "running_mean", "running_var", "counter", "slope", "shortcut")
 
 

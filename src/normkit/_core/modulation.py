@@ -45,6 +45,11 @@ def along_channels(values: Values, rank: int) -> Values:
     return values.reshape((-1, *[1] * (rank - 2)) if rank > 1 else ())
 
 
+def scaling(activation: str | None, negative_slope: float) -> Norm:
+    """With a mean of 0 and a variance of 1, it runs a norm's last steps on their own."""
+    return Norm("batch", 0.0, activation, negative_slope, from_running=True)
+
+
 def sets_for(norm: Norm, shape: Sequence[int], others: Iterable[Sequence[int]], has_slope: bool) -> Sets | None:
     """For arrays of the `others` shapes. None if they vary where gamma cannot, or kernels cannot run the sets."""
     rank = len(shape)

@@ -9,6 +9,7 @@ from normkit._core import modulation
 from normkit._core.activations import ACTIVATIONS, Values
 from normkit._core.call import Call, Gradients, Modulation
 from normkit._core.formulas import only_counted
+from normkit._core.settings import Norm
 from normkit.numpy._plan import plan_for
 
 
@@ -35,9 +36,30 @@ def run(call: Call[np.ndarray]) -> tuple[np.ndarray, Backward]:
         plan = plan_for(call)
         y, saved = plan.forward(call)
         return y, lambda dy, dtotal: AllGradients(plan.backward(saved, dy, dtotal))
-    given = [array for array in (*(call.modulation or ()), call.slope) if array is not None]
-    sets = modulation.sets_for(call.norm, call.x.shape, [array.shape for array in given], call.slope is not None)
-    return _step_by_step(call) if sets is None else _in_parameters(call, sets)
+    shapes = [array.shape for array in (*(call.modulation or ()), call.slope) if array is not None]
+    sets = modulation.sets_for(call.norm, call.x.shape, shapes, call.slope is not None)
+    if sets is not None:
+        return _in_parameters(call, sets)
+    scaling = modulation.scaling(call.norm.activation, call.norm.negative_slope)
+    sets = None if call.norm.trailing else modulation.sets_for(scaling, call.x.shape, shapes, call.slope is not None)
+    return _step_by_step(call) if sets is None else _in_two_kernels(call, scaling, sets)
+
+
+def _in_two_kernels(call: Call[np.ndarray], scaling: Norm, sets: modulation.Sets) -> tuple[np.ndarray, Backward]:
+    """For a batch's statistics, which span the sets."""
+    z, through_norm = run(
+        call.replace(norm=call.norm._replace(activation=None), residual=None, modulation=None, slope=None)
+    )
+    mean = np.zeros(z.shape[1])
+    rest = call.replace(norm=scaling, x=z, weight=None, bias=None, running_mean=mean, running_var=mean + 1)
+    y, through_rest = _in_parameters(rest.replace(counter=None, updates=False, renorm=None), sets)
+
+    def backward(dy: np.ndarray, dtotal: np.ndarray | None) -> AllGradients:
+        later = through_rest(dy, None)
+        found = through_norm(later.of_call.x, None).of_call
+        return later._replace(of_call=found._replace(residual=later.of_call.residual))
+
+    return y, backward
 
 
 def _in_parameters(call: Call[np.ndarray], sets: modulation.Sets) -> tuple[np.ndarray, Backward]:

@@ -21,7 +21,10 @@ def _output(deferred: Deferred) -> tuple[Any, ...]:
 
 
 def residual(deferred: Deferred, other: Value) -> bool:
-    return type(other) is Tensor and (other.shape, other.stride(), other.dtype, other.device) == _output(deferred)
+    if type(other) is not Tensor:
+        return False
+    shape, steps, dtype, device = _output(deferred)
+    return tuple(other.shape) == tuple(shape) and (other.stride(), other.dtype, other.device) == (steps, dtype, device)
 
 
 def terms(left: Value, right: Value) -> bool:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import has_torch_function_unary
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normkit._core.call import ARRAYS
@@ -34,6 +36,7 @@ from normkit.torch._run import plain, recomputation
 _MOST_SHAPES = 64
 _LONGEST_WAIT = 255  # calls, before a block that had no replay is recorded again
 _ARITHMETIC = (operator.add, operator.iadd, operator.mul, call_method)
+_PRODUCTS = [kind.__name__.lower() for kind in known.PRODUCTS]
 _BUILDING = ("__module__", "__doc__", "__annotations__", "__init__", "reset_parameters", "extra_repr")
 _grad_enabled, _threads, _active = torch.is_grad_enabled, torch.get_num_threads, recomputation.active
 
@@ -113,12 +116,19 @@ class _Recorder(JoiningScope):
         if not (self.is_whole and steps) or self.deferred or self.number_of(result) != len(steps):
             return None
         uses = Counter(number for step in steps for number in (step.first, step.second))
-        for norm, number in self.norms:
+        for norm, number in self.norms if not _grad_enabled() and self.outputs_are_unseen() else ():
             # Only a CPU gains from writing what it has just read.
             norm.in_place = number in self.new_outputs and uses[number] == 1 and norm.plan.x.device.type == "cpu"
-            norm.in_place &= not _grad_enabled()
         self.replay.finish()
         return self.replay
+
+    def outputs_are_unseen(self) -> bool:
+        """Tools that collect activations patch PyTorch's functions, or watch them through a mode."""
+        self.guards.add(has_torch_function_unary, None)
+        for name in _PRODUCTS:
+            self.guards.add(getattr, F, name)
+        are_stock = all(type(getattr(F, name)) is BuiltinFunctionType for name in _PRODUCTS)
+        return are_stock and not has_torch_function_unary(None)
 
     # What the code reads
 

@@ -13,7 +13,7 @@ from normkit._core.call import Call
 from normkit._core.settings import Kind, Norm
 from normkit.torch import functional
 from normkit.torch._compat import private
-from normkit.torch._modules import half
+from normkit.torch._modules import decisions, half
 from normkit.torch._run import checkpointing, modulation
 from normkit.torch._run.dispatch import normalize
 
@@ -161,6 +161,9 @@ def add_norm(layer: NormLayer, x: Tensor, shortcut: Tensor, **fused: Any) -> tup
     if own_forward or not (isinstance(x, Tensor) and private.is_plain_call(layer)):
         return layer(total := x + shortcut, **fused), total
     call = family.describe(layer, x, None, 0.0)
+    if not fused and isinstance(shortcut, Tensor):
+        call.shortcut = shortcut
+        return decisions.run(layer, call, run), call.total  # type: ignore[return-value]
     if family is RMS:
         return functional.add_rms_norm(x, shortcut, call.norm.shape, call.weight, call.norm.eps, **fused)
     return functional.add_layer_norm(x, shortcut, call.norm.shape, call.weight, call.bias, call.norm.eps, **fused)

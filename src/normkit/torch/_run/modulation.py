@@ -6,7 +6,7 @@ from torch import Tensor
 from normkit._core import modulation
 from normkit._core.activations import DEFAULT_SLOPE
 from normkit._core.call import Call, Modulation
-from normkit._core.settings import Norm, check_activation
+from normkit._core.settings import check_activation
 from normkit.torch._compat import private
 from normkit.torch._run import plain
 from normkit.torch._run.checks import check_companion, check_residual, check_state, real_dtype
@@ -80,8 +80,7 @@ def _stored(values: Tensor, sets: modulation.Sets, x: Tensor) -> Tensor:
 def scaling(z: Tensor, activation: str | None, negative_slope: float) -> Call[Tensor]:
     """A call that leaves z as it is, but for what is added to the call: a norm's last steps on their own."""
     mean = z.new_zeros(z.shape[1], dtype=real_dtype(z.dtype))
-    norm = Norm("batch", 0.0, activation, negative_slope, from_running=True)
-    return Call(norm, z, running_mean=mean, running_var=mean + 1)
+    return Call(modulation.scaling(activation, negative_slope), z, running_mean=mean, running_var=mean + 1)
 
 
 def after_norm(call: Call[Tensor], z: Tensor) -> Call[Tensor]:

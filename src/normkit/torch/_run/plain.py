@@ -203,7 +203,7 @@ def _operator_serves(call: Call[Tensor]) -> bool:
     if settings.BACKEND == "reference" or not norm.centred or private.differentiating_forward():
         return False
     if norm.from_running:
-        return True
+        return norm.eps > 0  # PyTorch 2.11 refuses 0
     if (
         call.mask is not None
         or call.renorm is not None
