@@ -165,9 +165,14 @@ def models() -> None:
     for name, (model, inputs, dtype) in _models().items():
         pair = {"normkit": converted(model.to(DEVICE, dtype)), "eager": model}
         rivals = {label: step(rival, inputs, True) for label, rival in pair.items()}
+        if name in ("Gemma 3", "MONAI UNet"):
+            rivals["compile"] = step(torch.compile(model), inputs, True)
         show(name, race(rivals, DEVICE, range(5)))
-        ours, theirs = (_activation_bytes(model, run) for run in rivals.values())
-        print(f"    activations saved for backward: {ours / 1e6:.0f} MB of {theirs / 1e6:.0f}, {ours / theirs:.2f}")
+        sizes = {label: _activation_bytes(model, run) for label, run in rivals.items()}
+        print(
+            "    activations saved for backward:",
+            *(f"{label} {size / sizes['eager']:.2f}" for label, size in sizes.items()),
+        )
 
 
 def generation() -> None:

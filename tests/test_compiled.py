@@ -115,6 +115,25 @@ def test_a_depthwise_convolution_is_left_to_pytorch(taken, monkeypatch):
     assert graphs.ours(1)["depthwise_backward"] == 1 and not graphs[1]["convolution_backward"]
 
 
+class Breaks(nn.Module):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return x
+
+
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_a_graph_break_costs_only_the_fusions_of_the_blocks_around_it(taken):
+    def note(graph, inputs):
+        calls.update(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    broken, calls = joint.Bottleneck(), collections.Counter()
+    broken.shortcut = Breaks()
+    converted, original = pair(nn.Sequential(joint.Bottleneck(), broken).to(memory_format=torch.channels_last))
+    assert_as_original(torch.compile(converted, backend=note), original, [last(images(2, 32, 4, 4))])
+    assert (calls["normkit.covariance.default"], calls["normkit.forward"]) == (1, 5)
+
+
 def check_programs(seeds, folder):
     for seed in seeds:
         torch.compiler.reset()

@@ -64,15 +64,15 @@ class Followers(TorchFunctionMode):
 
 @pytest.mark.slow
 def test_share_of_followers_that_are_fused(monkeypatch):
-    from normkit.torch._run import dispatch
+    from normkit.torch._run.plan import Plan
 
-    prepare, fused, followers = dispatch.prepare, {}, {}
+    forward, fused, followers = Plan.forward, {}, {}
 
-    def counting(call, threads):
+    def counting(plan, call, *others, **keywords):
         fused[name] += (call.norm.kind == "batch") * ((call.norm.activation is not None) + (call.residual is not None))
-        return prepare(call, threads)
+        return forward(plan, call, *others, **keywords)
 
-    monkeypatch.setattr(dispatch, "prepare", counting)
+    monkeypatch.setattr(Plan, "forward", counting)
     for name, (build, batch) in ZOO.items():
         model, inputs, fused[name] = build().eval(), batch(2), 0
         arguments, keywords = ((), inputs) if isinstance(inputs, dict) else (inputs, {})

@@ -188,6 +188,25 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
+# Not None where code runs outside the graphs of a compiled function, as it does around a graph break.
+frame_compiler = _private("_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None)
+
+
+def only_inlined(*, callees_too: bool) -> Callable[[Function], Function]:
+    """The compiler traces the function as part of its caller. Where that fails, it runs as it is."""
+
+    def mark(function: Function) -> Function:
+        with contextlib.suppress(AttributeError, TypeError):
+            frames: Any = torch._C._dynamo.eval_frame
+            skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+            frames.set_code_exec_strategy(
+                function.__code__, frames._FrameExecStrategy(skip, skip if callees_too else usual)
+            )
+        return function
+
+    return mark
+
+
 def usual_size(size: int) -> int:
     """Under dynamic shapes, that of the first input. A test on it does not make the compiler start again."""
     if not _is_compiling():

@@ -41,6 +41,7 @@ __getattr__ = _moved.finder(__name__)
 
 MethodName = tuple[str, str]  # of the class that defines it, and its own
 _is_compiling, _grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
+_in_dynamo = torch.compiler.is_dynamo_compiling
 
 
 def conversion_of(module: nn.Module) -> Conversion | None:
@@ -96,6 +97,7 @@ def _optional_as(kind: Any, family: Family | None, is_layer: bool) -> str | None
     return "block" if only_fuses else None
 
 
+@private.only_inlined(callees_too=True)
 def _run_version(version: Version, module: nn.Module, fuses: bool, arguments: Value, keywords: Value) -> Value:
     if _is_compiling():
         scope = TracedScope(module, fuses) if _grad_enabled() else Scope(module, fuses, eager=False)
@@ -108,10 +110,15 @@ def _run_version(version: Version, module: nn.Module, fuses: bool, arguments: Va
         raise
 
 
+@private.only_inlined(callees_too=False)
 def _run_block(conversion: Conversion, module: nn.Module, arguments: Value, keywords: Value) -> Value:
     version, fuses = conversion.version, conversion.fuses
     assert version is not None
-    if fuses and len(arguments) == 1 and not keywords and type(arguments[0]) is Tensor:
+    if not _in_dynamo() and private.frame_compiler() is not None:
+        # A graph broke in here. The compiler can split the block's own code around that, but not a scope's.
+        if conversion.optional_as == "block":
+            return type(module).forward(module, *arguments, **keywords)
+    elif fuses and len(arguments) == 1 and not keywords and type(arguments[0]) is Tensor:
         y = module.__dict__[REPLAYS].run(module, version, arguments[0])
         if y is not NOT_REPLAYED:
             return y

@@ -33,6 +33,7 @@ def are_repeatable() -> bool:
     return not (_in_dynamo() or private.operations_are_watched() or may_be_repeated())
 
 
+@private.only_inlined(callees_too=True)
 def run(layer: Any, call: Call[Tensor], decide: Decide) -> Tensor:
     """It sets `call.is_direct`."""
     state = layer.__dict__

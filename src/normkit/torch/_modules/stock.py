@@ -134,6 +134,7 @@ def _needs_normkit(layer: NormLayer) -> bool:
     return widened or any([state.get(name, usual) != usual for name, usual in BATCH_OPTIONS.items()])  # noqa: C419
 
 
+@private.only_inlined(callees_too=True)
 def forward(
     layer: NormLayer,
     input: Tensor,
