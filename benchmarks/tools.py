@@ -75,7 +75,7 @@ def growth() -> None:
         for count in (10, 100, 1000):
             begun = time.perf_counter()
             tool(model, (torch.randn(16, 3, 32, 32) for _ in range(count)))
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
             print(f"{tool.__name__}, {count:4} batches: {time.perf_counter() - begun:.2f} s, {peak:.0f} MB")
 
 
