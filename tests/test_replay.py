@@ -228,6 +228,17 @@ def test_replays_keep_no_tensor_alive_and_are_not_copied(replays):
     assert (model.bn.num_batches_tracked, twin.bn.num_batches_tracked) == (count, count + 1)
 
 
+def test_a_replaced_submodule_is_freed():
+    model = nk.convert(Block().double())
+    for training in (False, True):
+        for _ in range(WARM):
+            model.train(training)(images())
+    old, model.side = weakref.ref(model.side), copy.deepcopy(model.side)
+    model(images())
+    gc.collect()
+    assert old() is None
+
+
 def test_a_freed_parameter_is_refused(replays):
     model = nk.convert(Block().double())
     for _ in range(WARM):

@@ -61,6 +61,10 @@ class Guards:
             return False
         return True
 
+    def modules(self) -> list[object]:
+        """Those that are guarded, and so kept alive."""
+        return self.tables[type][0][0]
+
     def on_entries(self, module: nn.Module, names: Sequence[str]) -> None:
         state = module.__dict__
         present = tuple([name for name in names if name in state])

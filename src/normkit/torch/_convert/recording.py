@@ -326,6 +326,7 @@ class Replays:
             if not found.is_stale and found.matches(x) and found.guards.hold():
                 return found.run(x)
             self.known[key], self.wait = self.wait, min(2 * self.wait + 1, _LONGEST_WAIT)
+            self.drop_outdated(module)
         elif found > 0:
             if len(self.known) >= _MOST_SHAPES:
                 self.known.clear()
@@ -336,9 +337,17 @@ class Replays:
                 return self.record(key, module, version, x, outer)
         return NOT_REPLAYED
 
+    def drop_outdated(self, module: nn.Module) -> None:
+        """Replays for other shapes and modes would keep replaced submodules alive."""
+        present = set(map(id, module.modules()))
+        for key, found in list(self.known.items()):
+            if isinstance(found, Replay) and not present.issuperset(map(id, found.guards.modules())):
+                self.known.pop(key, None)
+
     def record(
         self, key: tuple[object, ...], module: nn.Module, version: Version, x: Tensor, outer: Scope | None
     ) -> Value:
+        self.drop_outdated(module)
         recorder = _Recorder(module, x)
         recorder.guards.on_call(module)
         try:
