@@ -12,8 +12,10 @@ from normkit._core.backend import JointBackend, Unavailable
 from normkit._core.call import Call
 from normkit._core.layout import dense_strides
 from normkit.torch._compat import private
-from normkit.torch._run.autograd import Step, Tensors
+from normkit.torch._modules import half
+from normkit.torch._run.autograd import Step, Tensors, pin
 from normkit.torch._run.backends import CPU, allocator, backend_for, on_triton
+from normkit.torch._run.cache import prepare
 from normkit.torch._run.checks import real_dtype
 from normkit.torch._run.spec import Spec, contiguous, spec_of
 
@@ -90,3 +92,17 @@ class JointStep(Step):
         count = len(tensors) - len(self.exact)
         exact = zip(tensors[count:], self.exact, strict=True)
         return tensors[:count], [tensor.view(spec.dtype).view(spec.shape) for tensor, spec in exact]
+
+
+def apply_step(
+    function: Any, step: JointStep, inputs: Tensors, layer: torch.nn.Module, call: Call[Tensor], threads: int
+) -> Tensor | None:
+    """In eager mode. `call.x` stands for the tensor whose statistics are tracked. None if there are no kernels."""
+    tracked = call.replace(norm=call.norm._replace(activation=None), weight=None, bias=None, residual=None)
+    tracker = prepare(tracked, threads)
+    if tracker is None or not has_kernels(step):
+        return None
+    _pinned = pin(*inputs)
+    y = function.apply(*inputs, (step, tracker, tracked))
+    half.publish(layer, call)
+    return y

@@ -136,7 +136,7 @@ def trains_plainly(site: Site) -> bool:
 
 def call_at(site: Site, x: Tensor, residual: Tensor | None = None) -> Call[Tensor]:
     call = calls.BATCH.describe(site.layer, x, site.activation.name, site.activation.negative_slope)
-    call.residual, call.recomputes = residual, calls.RECOMPUTED in site.layer.__dict__
+    call.residual = residual
     return call
 
 

@@ -9,19 +9,12 @@ from torch import Tensor
 from normkit._core.activations import is_gated
 from normkit._core.call import Call
 from normkit.torch._fusions import site as rules
-from normkit.torch._fusions.buffers import (
-    empty,
-    has_kernels,
-    image_like,
-    parameters_of,
-)
+from normkit.torch._fusions.buffers import apply_step, empty, image_like, parameters_of
 from normkit.torch._fusions.covariance.operators import in_graph
 from normkit.torch._fusions.covariance.step import Settings, Step
 from normkit.torch._fusions.site import Site
-from normkit.torch._modules import half
 from normkit.torch._run import recomputation
-from normkit.torch._run.autograd import KernelFunction, pin
-from normkit.torch._run.cache import prepare
+from normkit.torch._run.autograd import KernelFunction
 from normkit.torch._run.checkpointing import kernel_threads
 from normkit.torch._run.plan import Plan
 from normkit.torch._run.spec import Spec
@@ -66,18 +59,9 @@ def run(site: Site, x: Tensor, residual: Tensor | None) -> Tensor | None:
 def _eagerly(site: Site, x: Tensor, weight: Tensor, residual: Tensor | None, output: Spec) -> Tensor | None:
     y, threads, (activation, negative_slope, _) = empty(output), kernel_threads(), site.activation
     call = rules.call_at(site, y, residual)
-    # y stands for the tensor whose statistics these are.
-    tracked = call.replace(norm=call.norm._replace(activation=None), weight=None, bias=None, residual=None)
-    tracker = prepare(tracked, threads)
     settings = Settings(call.norm.eps, activation, negative_slope, residual is not None, threads, x.is_contiguous())
-    step = Step(x, len(weight), settings)
-    if tracker is None or not has_kernels(step):
-        return None
     inputs = (x, weight, *parameters_of(call), residual)
-    _pinned = pin(*inputs)
-    y = Covariance.apply(*inputs, (step, tracker, tracked))
-    half.publish(site.layer, call)
-    return y
+    return apply_step(Covariance, Step(x, len(weight), settings), inputs, site.layer, call, threads)
 
 
 class Covariance(KernelFunction):

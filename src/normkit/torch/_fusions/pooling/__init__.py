@@ -10,16 +10,11 @@ from normkit._core.activations import ACTIVATIONS, is_gated
 from normkit._core.call import Call
 from normkit.torch._compat import private
 from normkit.torch._fusions import site as rules
-from normkit.torch._fusions.buffers import (
-    has_kernels,
-    parameters_of,
-)
+from normkit.torch._fusions.buffers import apply_step, parameters_of
 from normkit.torch._fusions.pooling.operators import in_graph
 from normkit.torch._fusions.pooling.step import Step, window_of
 from normkit.torch._fusions.site import Site
-from normkit.torch._modules import half
-from normkit.torch._run.autograd import KernelFunction, pin
-from normkit.torch._run.cache import prepare
+from normkit.torch._run.autograd import KernelFunction
 from normkit.torch._run.checkpointing import kernel_threads
 from normkit.torch._run.plan import Plan
 
@@ -82,15 +77,8 @@ class Transposed(torch.autograd.Function):
 
 def _eagerly(site: Site, x: Tensor, square: Sequence[int]) -> Tensor | None:
     call, threads, (activation, negative_slope, _) = rules.call_at(site, x), kernel_threads(), site.activation
-    tracked = call.replace(norm=call.norm._replace(activation=None), x=x.detach(), weight=None, bias=None)
-    tracker, step = prepare(tracked, threads), Step(x, call.norm.eps, str(activation), negative_slope, square, threads)
-    if tracker is None or not has_kernels(step):
-        return None
-    inputs = (x, *parameters_of(call))
-    _pinned = pin(*inputs)
-    y = Pooling.apply(*inputs, (step, tracker, tracked))
-    half.publish(site.layer, call)
-    return y
+    step = Step(x, call.norm.eps, str(activation), negative_slope, square, threads)
+    return apply_step(Pooling, step, (x, *parameters_of(call)), site.layer, call.replace(x=x.detach()), threads)
 
 
 class Pooling(KernelFunction):
