@@ -27,6 +27,7 @@ STAGES = {
     "transformers": 20,
     "sweep": 30,
     "joint": 35,
+    "profiles": 20,
     "start": 30,
     "huge": 40,
 }
@@ -49,6 +50,7 @@ def _jobs(out: Path, seconds: dict[str, float]) -> tuple[dict[str, dict[str, Cal
         },
         "sweep": {family: job(launches.sweep, family) for family in launches.CHOICES},
         "joint": {step: job(models.measure_joint, step) for step in models.JOINT},
+        "profiles": {case.name: job(models.profile, case) for case in models.CASES},
         "start": {"first step": models.first_step},
         "huge": {"tests": job(checks.huge, out, seconds["huge"])},
     }

@@ -81,6 +81,19 @@ def tuned(entry: dict[str, dict[str, Any]]) -> Iterator[None]:
         use(before)
 
 
+def profile(step: Callable[[], object]) -> list[tuple[str, float]]:
+    """Each kernel of a step, in order, with its microseconds. The profiler slows all launches that come after it."""
+    step()
+    kinds = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(activities=[kinds.CPU if REHEARSAL else kinds.CUDA]) as profiler:
+        step()
+        if not REHEARSAL:
+            torch.cuda.synchronize()
+    kernels = [event for event in profiler.events() if event.device_type.name == DEVICE.type.upper()]
+    kernels.sort(key=lambda event: event.time_range.start)
+    return [(event.name[:120], round(event.time_range.elapsed_us(), 1)) for event in kernels]
+
+
 def launch_seconds(step: Callable[[], object]) -> dict[str, float]:
     """The card's time for each launch of a step."""
 

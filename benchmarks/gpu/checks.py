@@ -14,7 +14,10 @@ from gpu import card
 
 ROOT = Path(__file__).parents[2]
 LAST = (0, 2, 3, 1)
-TESTS = ("gpu", "gpu_trials", "properties", "faults", "joint", "buffers", "drop_in", "toolchain", "distributed")
+TESTS = (
+    "gpu", "gpu_trials", "distributed", "as_pytorch", "joint", "buffers", "drop_in", "toolchain", "compiled",
+    "low_memory", "tools", "modulation", "faults", "properties",
+)  # fmt: skip
 
 
 def smoke() -> dict[str, object]:
@@ -35,7 +38,7 @@ def smoke() -> dict[str, object]:
 
 def tests(out: Path, seconds: float) -> dict[str, object]:
     """On half the cores, as the others compile for the later stages."""
-    chosen = "test_misaligned_input" if card.REHEARSAL else "(triton or gpu) and not past_32"
+    chosen = "test_misaligned_input" if card.REHEARSAL else "(triton or gpu or overhead) and not (past_32 or rehearsed)"
     return _pytest(out / "tests.xml", seconds, "-n", str(max(len(os.sched_getaffinity(0)) // 2, 1)), "-k", chosen)
 
 
@@ -46,7 +49,18 @@ def huge(out: Path, seconds: float) -> dict[str, object]:
 def _pytest(report: Path, seconds: float, *options: str) -> dict[str, object]:
     files = [f"tests/test_{name}.py" for name in (TESTS[:1] if card.REHEARSAL else TESTS)]
     environment = {name: value for name, value in os.environ.items() if name != "NORMKIT_BACKEND"}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junit-xml={report.absolute()}", *options, *files]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-m",
+        "",
+        f"--junit-xml={report.absolute()}",
+        *options,
+        *files,
+    ]
     # Interrupted, pytest still writes its report.
     limited = ["timeout", "--signal=INT", "--kill-after=20", str(max(round(seconds), 1)), *command]
     status = subprocess.run(limited, cwd=ROOT, env=environment).returncode

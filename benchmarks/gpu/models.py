@@ -116,6 +116,10 @@ def measure(case: Case) -> dict[str, Any]:
     }
 
 
+def profile(case: Case) -> dict[str, Any]:
+    return {name: card.profile(step) for name, step in _rivals(case._replace(compiled=False)).items()}
+
+
 def _with_limits(step: str, case: Case) -> dict[str, Callable[[], object]]:
     model, x = _original(case)
     run = _step(case, nk.convert(model), model, x)

@@ -8,7 +8,14 @@ from normkit._backends.triton.kernels import rows as by_rows
 from normkit._backends.triton.kernels.call import INTEGERS, WRITTEN_STATE, Call, index, number, real_number
 
 
-@triton.jit(do_not_specialize=list(INTEGERS), do_not_specialize_on_alignment=list(WRITTEN_STATE))
+def _name_in_profiles(specialization) -> str:
+    step, backward = specialization.constants["STEP"], specialization.constants["V"].backward
+    return f"normkit_{step}_backward" if backward and "backward" not in step else f"normkit_{step}"
+
+
+@triton.jit(
+    do_not_specialize=list(INTEGERS), do_not_specialize_on_alignment=list(WRITTEN_STATE), repr=_name_in_profiles
+)
 def normkit_kernel(
     x, out, residual, mask, bits, gamma, beta, slope, shortcut, total, statistics, running_mean, running_var, counter,
     dy, dresidual, dgamma, dbeta, dslope, partials, tickets,
