@@ -26,6 +26,7 @@ STAGES = {
     "layers": 35,
     "transformers": 20,
     "sweep": 30,
+    "products": 30,
     "joint": 35,
     "profiles": 20,
     "start": 30,
@@ -36,7 +37,7 @@ _LONGEST_COMPILING = 150
 
 def _jobs(out: Path, seconds: dict[str, float]) -> tuple[dict[str, dict[str, Callable[[], Any]]], dict[str, list[Any]]]:
     """For each stage: what it measures, by name, and what can be compiled for it beforehand."""
-    from gpu import checks, launches, models
+    from gpu import checks, launches, models, products
 
     job = functools.partial
     measured = {
@@ -49,6 +50,7 @@ def _jobs(out: Path, seconds: dict[str, float]) -> tuple[dict[str, dict[str, Cal
             for name, width in launches.TRANSFORMERS
         },
         "sweep": {family: job(launches.sweep, family) for family in launches.CHOICES},
+        "products": {str(depth): job(products.sweep, depth) for depth in products.DEPTHS},
         "joint": {step: job(models.measure_joint, step) for step in models.JOINT},
         "profiles": {case.name: job(models.profile, case) for case in models.CASES},
         "start": {"first step": models.first_step},
@@ -65,6 +67,7 @@ def _jobs(out: Path, seconds: dict[str, float]) -> tuple[dict[str, dict[str, Cal
             for constants in choices
             for case in launches.swept_by(family)
         ],
+        "products": [job(products.warm, depth, tile) for depth in products.DEPTHS for tile in products.choices(depth)],
         "joint": [job(models.warm_joint, step, cases[0]) for step, (cases, _) in models.JOINT.items()],
     }
     return measured, ahead

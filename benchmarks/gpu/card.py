@@ -104,10 +104,10 @@ def launch_seconds(step: Callable[[], object]) -> dict[str, float]:
         return event
 
     def timed(kernel: runtime.Kernel, *arguments: Any) -> None:
-        name, variant = kernel.constants
+        name, variant = (kernel.function.__name__, *kernel.constants)[-2:]
         start = mark()
         launch(kernel, *arguments)
-        marks[f"{'backward' if variant.backward else 'forward'}: {name}"].append((start, mark()))
+        marks[f"{name}, backward" if getattr(variant, "backward", False) else name].append((start, mark()))
 
     step()
     marks, launch = collections.defaultdict(list), runtime.Kernel.launch
@@ -115,7 +115,7 @@ def launch_seconds(step: Callable[[], object]) -> dict[str, float]:
     runtime.Kernel.launch = timed
     try:
         for _ in range(TURNS):
-            for _ in range(6):  # so that the host runs ahead, and the cache is cold
+            for _ in range(4):  # so that the host runs ahead, and the cache is cold
                 ballast.zero_()
             step()
     finally:

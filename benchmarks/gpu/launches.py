@@ -16,6 +16,7 @@ _B = "bfloat16"
 SWEPT = {
     "channels": [
         Case("batch", (256, 256, 56, 56), _B, True, "relu", residual=True),
+        Case("batch", (256, 64, 56, 56), _B, True, "relu"),
         Case("batch", (256, 256, 14, 14), _B, True, "relu"),
         Case("batch", (128, 256, 56, 56), "float16", False, "relu"),
     ],
@@ -42,11 +43,15 @@ CHOICES: dict[str, list[dict[str, int]]] = {
     "channels": [
         {"programs_a_multiprocessor": 3, "most_registers": 80},
         {"programs_a_multiprocessor": 4, "warps": 4},
-        {"programs_a_multiprocessor": 4},
+        {"programs_a_multiprocessor": 4, "warps": 4, "tile_bytes": 4096},
+        {"programs_a_multiprocessor": 4, "most_registers": 64, "tile_bytes": 4096},
+        {"programs_a_multiprocessor": 1, "stages": 6},
         *({"tile_bytes": size} for size in (4096, 16384)),
         *({"tiles_a_writer": count} for count in (2, 4, 16)),
         *({"stages": count} for count in (1, 2, 4)),
+        {"tiles_a_writer": 1, "stages": 1},
         {"fan": 16},
+        {"fan": 64},
     ],
     "rows": [{"forward_row_elements": 16}, {"backward_row_elements": 12}, {"backward_row_elements": 32}],
 }
@@ -101,11 +106,12 @@ def measure_transformer(name: str, width: int) -> dict[str, Any]:
 
 def sweep(family: str) -> dict[str, Any]:
     """Each choice alone, then those that gained together. The best stands, unless it slows some case."""
-    steps = [_rivals(case)["normkit"] for case in swept_by(family)]
+    steps, launches = [_rivals(case)["normkit"] for case in swept_by(family)], {}
 
     def seconds(constants: dict[str, int]) -> list[float]:
         with card.tuned({"tuning": constants}):
-            return [sum(card.launch_seconds(step).values()) for step in steps]
+            launches[str(constants)] = found = list(map(card.launch_seconds, steps))
+        return [sum(each.values()) for each in found]
 
     def tried(constants: dict[str, int]) -> dict[str, Any]:
         try:
@@ -122,4 +128,4 @@ def sweep(family: str) -> dict[str, Any]:
     if len(winners) > 1:
         results.append(tried({name: value for constants in winners for name, value in constants.items()}))
     best = max(results, key=lambda result: result["gain"])
-    return {"usual seconds": usual, "results": results, "chosen": best["constants"] if winners else {}}
+    return {"launches": launches, "results": results, "chosen": best["constants"] if winners else {}}

@@ -52,7 +52,7 @@ _HALVES = ("bfloat16", "float16")
 JOINT: dict[str, tuple[list[Case], list[dict[str, tuple[int, ...]]]]] = {
     "covariance": (CASES[:3], [{}, *({"bfloat16": (size * _MB, 256)} for size in (48, 128))]),
     "pooling": (CASES[:3:2], [{}, *(dict.fromkeys(_HALVES, (size * _MB,)) for size in (64, 128))]),
-    "branch sum": (CASES[:3:2], [{}, dict.fromkeys(_HALVES, (128 * _MB,))]),
+    "branch sum": (CASES[:3:2], [{}, *(dict.fromkeys(_HALVES, (size * _MB,)) for size in (48, 128))]),
     "scaled weights": (
         [Case("resnet50", batch, mode="frozen") for batch in (256, 64)],
         [{}, *(dict.fromkeys(("float32", *_HALVES), (size * _MB,)) for size in (48, 128))],
@@ -106,11 +106,22 @@ def peak_bytes(step: Callable[[], object]) -> int:
     return torch.cuda.max_memory_allocated()
 
 
+def host_seconds(step: Callable[[], object]) -> float:
+    """Until all is launched. It is the least that a step can take."""
+    start = time.perf_counter()
+    step()
+    seconds = time.perf_counter() - start
+    if not card.REHEARSAL:
+        torch.cuda.synchronize()
+    return seconds
+
+
 def measure(case: Case) -> dict[str, Any]:
     rivals = _rivals(case)
     seconds = race(rivals, card.DEVICE, range(card.TURNS), repeats=1 if card.REHEARSAL else 3)
     return {
         "seconds": seconds,
+        "host seconds": {name: min(host_seconds(step), host_seconds(step)) for name, step in rivals.items()},
         "peak bytes": {name: peak_bytes(step) for name, step in rivals.items()},
         "target": case.target,
     }

@@ -29,6 +29,8 @@ def cards(results: dict[str, Any]) -> dict[str, Any]:
     entry["measured on"] = results["environment"]["hardware"]
     for found in _measured(results, "sweep").values():
         entry.setdefault("tuning", {}).update(found["chosen"])
+    for depth, found in _measured(results, "products").items():
+        entry.setdefault("products", {})[depth] = found["chosen"]
     for step, found in _measured(results, "joint").items():
         entry.setdefault("joint", {})[step] = found["chosen"]
     return table

@@ -7,7 +7,8 @@ from normkit._backends.triton.joint import CHOICE_DTYPE, TritonPointwise, Triton
 from normkit._backends.triton.plan import Build, ChannelKernels, RowKernels, Sharing, kernels_for, statistics_bytes
 from normkit._backends.triton.tiling import channel_tile, row_tile
 from normkit._backends.triton.trials import NormTrial, PointwiseTrial, PoolTrial
-from normkit._backends.triton.tuning import tuning_for
+from normkit._backends.triton.tuning import PRODUCTS, products_for, tuning_for
+from normkit._core.backend import Unavailable
 from normkit._core.call import Job
 from normkit._core.layout import Window
 
@@ -19,7 +20,8 @@ class TritonBackend:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.tuning = device, tuning_for(device)
-        self.programs = self.tuning.programs_a_multiprocessor * runtime.multiprocessors(device)
+        self.multiprocessors = runtime.multiprocessors(device)
+        self.programs = self.tuning.programs_a_multiprocessor * self.multiprocessors
         if not runtime.capturing(device):
             runtime.tickets_of(device)  # now, as a compiled graph's first run may allocate only from its own pool
 
@@ -44,9 +46,11 @@ class TritonBackend:
         return job.layout.size // 8
 
     def pointwise(self, job: Job, inputs: int) -> TritonPointwise:
-        wide = job.layout.size >= self.tuning.wide_from
-        verdicts.require(PointwiseTrial(job.unsized, inputs, job.layout.channels, wide), self.device)
-        return TritonPointwise(job, inputs, self.programs, wide)
+        if inputs > max(PRODUCTS):
+            raise Unavailable
+        wide, products = job.layout.size >= self.tuning.wide_from, products_for(inputs, self.device)
+        verdicts.require(PointwiseTrial(job.unsized, inputs, job.layout.channels, products, wide), self.device)
+        return TritonPointwise(job, inputs, products, self.multiprocessors, wide)
 
     def pool(self, window: Window, dtype: str) -> TritonPool:
         wide = window.images * window.channels * window.height * window.width >= self.tuning.wide_from

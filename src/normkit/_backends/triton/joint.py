@@ -10,60 +10,74 @@ from normkit._backends.triton import runtime
 from normkit._backends.triton.kernels import pointwise, pooling
 from normkit._backends.triton.plan import float_bits
 from normkit._backends.triton.tiling import ceil, power_of_two
+from normkit._backends.triton.tuning import Product, Products, depth_of
 from normkit._core.backend import PointwiseInputs
 from normkit._core.call import Job
 from normkit._core.layout import Window
 
-_TILE, _STEP, _FEW, _SOME = (size.value for size in (pointwise.TILE, pointwise.STEP, pointwise.FEW, pointwise.SOME))
+_FEW, _SOME = pointwise.FEW.value, pointwise.SOME.value
 _LONGEST_SUM = 1 << 14  # rows; sums in float32 lose a little at every step
 _POOLING_TILE = 2048
 CHOICE_DTYPE = "int8"
-_WARPS, _MOST_REGISTERS = 8, 128
-_KEPT = ("pivot", "moments", "table", "weighted_covariance", "folded")
+_KEPT = ("pivot", "moments", "table", "line", "weighted_covariance", "folded")
 
 
-def _launch(function: Any, programs: int, variant: object, **arguments: Tensor | int | None) -> None:
+def _launch(
+    function: Any, programs: int, variant: object, warps: int = 8, registers: int = 128, /,
+    **arguments: Tensor | int | None,
+) -> None:  # fmt: skip
     """A kernel's arrays come before its integers."""
     names = [name for name in function.arg_names[:-1] if not isinstance(arguments[name], int)]
     arrays: list[Any] = [arguments[name] for name in names]
     integers: list[Any] = [arguments[name] for name in function.arg_names[len(names) : -1]]
     dtypes = tuple([(arrays[0] if array is None else array).dtype for array in arrays])
-    kernel = runtime.kernel_for(function, (variant,), dtypes, arrays[0].device, _WARPS, _MOST_REGISTERS)
+    kernel = runtime.kernel_for(function, (variant,), dtypes, arrays[0].device, warps, registers)
     kernel.launch(programs, *runtime.aligned(arrays, names), integers)
 
 
 def kept_by_pointwise(weight: Tensor) -> list[Tensor]:
     """The arrays of `_KEPT`."""
     outputs, inputs = weight.shape[:2]
-    in_float64 = (inputs, inputs + 1), (pointwise.TABLE_PLANES, outputs), (outputs, inputs)
-    doubles = [weight.new_empty(shape, dtype=torch.float64) for shape in in_float64]
-    return [weight.new_empty(inputs, dtype=torch.float32), *doubles, weight.new_empty(outputs, inputs)]
+    return [
+        weight.new_empty(inputs, dtype=torch.float32),
+        weight.new_empty(inputs, inputs + 1, dtype=torch.float64),
+        weight.new_empty(pointwise.TABLE_PLANES, outputs, dtype=torch.float64),
+        weight.new_empty(2, outputs, dtype=torch.float32),
+        weight.new_empty(outputs, inputs, dtype=torch.float64),
+        weight.new_empty(outputs, inputs),
+    ]
 
 
 class TritonPointwise:
-    def __init__(self, job: Job, inputs: int, programs: int, wide: bool) -> None:
+    def __init__(self, job: Job, inputs: int, products: Products, multiprocessors: int, wide: bool) -> None:
         self.job, self.inputs, self.outputs, self.rows = job, inputs, job.layout.channels, job.layout.rows
-        self.programs = programs
-        self.narrow = min(max(power_of_two(inputs), 16), _TILE)
-        self.plain = pointwise.Variant(
-            inputs=inputs,
-            outputs=self.outputs,
-            narrow=self.narrow,
-            stages=3 if inputs <= _STEP else 2,  # more would not fit the 99 KB of shared memory on smaller cards
-            wide=wide,
-            interpreted=runtime.INTERPRETED,
-        )
+        self.products, self.multiprocessors = products, multiprocessors
+        self.plain = pointwise.Variant(inputs, self.outputs, wide=wide, interpreted=runtime.INTERPRETED)
         self.activated = self.plain._replace(activation=job.activation or "", uses_bits=job.keeps_bits)
         self.numbers = {"rows": self.rows, "eps": float_bits(job.eps), "slope": float_bits(job.negative_slope)}
 
+    def _multiply(self, function: Any, programs: int, variant: pointwise.Variant, **arguments: Any) -> None:
+        tile = getattr(self.products, function.__name__)
+        variant = variant._replace(
+            depth=depth_of(self.inputs), rows=tile.rows, columns=tile.columns, stages=tile.stages
+        )
+        _launch(function, programs, variant, tile.warps, tile.registers, **arguments)
+
+    def _shared_out(self, tile: Product, channels: int, longest: int) -> tuple[int, int, int]:
+        """The rows of each program, how many programs share a strip of channels, and how many there are."""
+        strips = ceil(channels, tile.columns)
+        splits = max(tile.programs * self.multiprocessors // strips, 1)
+        splits *= ceil(self.rows, splits * longest)  # in whole waves
+        share = ceil(self.rows, splits * tile.rows) * tile.rows
+        return share, ceil(self.rows, share), strips * ceil(self.rows, share)
+
     def _sums(
-        self, function: Any, channels: int, variant: object, total: Tensor | None, x: Tensor, **arrays: Any
+        self, function: Any, channels: int, variant: pointwise.Variant, total: Tensor | None, x: Tensor, **arrays: Any
     ) -> Tensor:
         """Programs share the rows. Their parts are added in float64, in a fixed order."""
-        tiles = ceil(channels, min(_STEP, max(power_of_two(channels), 16))) * ceil(self.inputs, self.narrow)
-        share = min(ceil(self.rows, max(self.programs // tiles, 1) * _STEP) * _STEP, _LONGEST_SUM)
-        partials = x.new_empty(ceil(self.rows, share), channels, self.inputs + 1, dtype=torch.float64)
-        _launch(function, tiles * len(partials), variant, x=x, partials=partials, share=share, **arrays)
+        share, splits, programs = self._shared_out(getattr(self.products, function.__name__), channels, _LONGEST_SUM)
+        partials = x.new_empty(splits, channels, self.inputs + 1, dtype=torch.float64)
+        self._multiply(function, programs, variant, x=x, partials=partials, share=share, **arrays)
         return torch.sum(partials, 0, out=total)
 
     def _given(self, inputs: PointwiseInputs[Tensor], kept: Sequence[Tensor]) -> dict[str, Any]:
@@ -80,9 +94,11 @@ class TritonPointwise:
         self, inputs: PointwiseInputs[Tensor], *, kept: Sequence[Tensor], residual: Tensor | None, y: Tensor,
         bits: Tensor | None,
     ) -> None:  # fmt: skip
-        programs, given = ceil(self.rows, _TILE) * ceil(self.outputs, _TILE), self._given(inputs, kept)
-        variant = self.activated._replace(adds_residual=self.job.has_residual)
-        _launch(pointwise.write_outputs, programs, variant, out=y, residual=residual, bits=bits, **given)
+        share, _, programs = self._shared_out(self.products.write_outputs, self.outputs, self.rows)
+        variant, given = self.activated._replace(adds_residual=self.job.has_residual), self._given(inputs, kept)
+        self._multiply(
+            pointwise.write_outputs, programs, variant, out=y, residual=residual, bits=bits, share=share, **given
+        )
 
     def backward(
         self, inputs: PointwiseInputs[Tensor], dy: Tensor, *, bits: Tensor | None, kept: Sequence[Tensor],
@@ -100,9 +116,9 @@ class TritonPointwise:
         if dx is not None:
             given |= {"mixing": dx.new_empty(2, self.inputs, self.inputs), "constant": torch.empty_like(given["pivot"])}
             _launch(pointwise.find_mixing, ceil(self.inputs, _SOME) ** 2, self.plain, **given)
-            programs = ceil(self.rows, _TILE) * ceil(self.inputs, self.narrow)
-            variant = self.activated if dz is None else self.plain
-            _launch(pointwise.write_input_gradient, programs, variant, dy=dy if dz is None else dz, dx=dx, **given)
+            programs = ceil(self.rows, self.products.write_input_gradient.rows)
+            variant, gradient = (self.activated, dy) if dz is None else (self.plain, dz)
+            self._multiply(pointwise.write_input_gradient, programs, variant, dy=gradient, dx=dx, **given)
         return dweight, dgamma, dbeta
 
 

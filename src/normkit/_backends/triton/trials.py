@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from normkit._backends import reference
 from normkit._backends.triton.joint import TritonPointwise, TritonPool, kept_by_pointwise
 from normkit._backends.triton.plan import Build, Sharing, kernels_for, statistics_bytes
+from normkit._backends.triton.tuning import Products
 from normkit._core.activations import ACTIVATIONS
 from normkit._core.backend import Kernels, PointwiseInputs
 from normkit._core.call import Call, Job, Saved, saved_by
@@ -171,10 +172,11 @@ class PointwiseTrial(NamedTuple):
     job: Job  # unsized
     inputs: int
     outputs: int
+    products: Products
     wide: bool
 
     def run(self, device: torch.device, checked: bool) -> str | None:
-        rows, values = 203, _Values(checked)
+        rows, values = 1203, _Values(checked)
         job = _with_numbers(self.job, Layout(blocks=1, rows=rows, groups=self.outputs, members=1, span=1))
         x, weight = values(job.dtype, rows, self.inputs, mean=0.5), values(job.dtype, self.outputs, self.inputs)
         # The formulas are those of the norm alone, on the exact convolution.
@@ -195,7 +197,7 @@ class PointwiseTrial(NamedTuple):
             }
         inputs: PointwiseInputs[Any] = PointwiseInputs(*(t.to(device) for t in (x, weight, call.weight, call.bias)))  # type: ignore[union-attr]
         kernels, residual = (
-            TritonPointwise(job, self.inputs, 64, self.wide),
+            TritonPointwise(job, self.inputs, self.products, 2, self.wide),
             None if call.residual is None else call.residual.to(device),
         )
         y, dx, dz = (

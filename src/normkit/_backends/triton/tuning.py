@@ -27,6 +27,47 @@ class Tuning(NamedTuple):
     wide_from: int = 1 << 30  # elements; leaves room for the lanes past the end of a tile
 
 
+class Product(NamedTuple):
+    """The tile of a matrix product in the covariance step. It spans all of the convolution's inputs."""
+
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+    programs: int  # that a multiprocessor runs at once
+
+    @property
+    def registers(self) -> int:
+        return min(2048 // (self.warps * self.programs) // 8 * 8, 255)
+
+
+class Products(NamedTuple):
+    """By kernel."""
+
+    find_moments: Product
+    write_outputs: Product
+    find_gradient_sums: Product
+    write_input_gradient: Product
+
+
+# By depth. These fit the 99 KB of shared memory on smaller cards.
+PRODUCTS = {
+    16: Products(
+        Product(256, 16, 4, 3, 4), Product(128, 32, 4, 3, 4), Product(128, 32, 4, 3, 4), Product(128, 32, 4, 3, 4)
+    ),
+    32: Products(
+        Product(128, 32, 4, 3, 4), Product(64, 64, 4, 3, 4), Product(64, 64, 4, 3, 4), Product(128, 64, 4, 3, 3)
+    ),
+    64: Products(
+        Product(64, 64, 4, 3, 4), Product(64, 64, 4, 3, 4), Product(64, 64, 4, 3, 3), Product(128, 64, 8, 3, 2)
+    ),
+    128: Products(
+        Product(64, 64, 4, 3, 2), Product(64, 128, 8, 2, 2), Product(64, 64, 4, 3, 2), Product(128, 64, 8, 3, 2)
+    ),
+    256: Products(
+        Product(32, 64, 4, 3, 2), Product(64, 64, 4, 2, 2), Product(32, 64, 4, 3, 2), Product(64, 32, 8, 3, 2)
+    ),
+}
 CARDS: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("cards.json").read_text("utf-8"))
 DEFAULTS = Tuning()
 
@@ -47,6 +88,16 @@ def architecture(device: torch.device) -> str:
 
 def tuning_for(device: torch.device) -> Tuning:
     return DEFAULTS._replace(**CARDS.get(architecture(device), {}).get("tuning", {}))
+
+
+def depth_of(inputs: int) -> int:
+    return max(1 << (inputs - 1).bit_length(), min(PRODUCTS))
+
+
+def products_for(inputs: int, device: torch.device) -> Products:
+    depth = depth_of(inputs)
+    measured = CARDS.get(architecture(device), {}).get("products", {}).get(str(depth), {})
+    return PRODUCTS[depth]._replace(**{kernel: Product(*tile) for kernel, tile in measured.items()})
 
 
 def joint_limits(step: str, device: torch.device) -> dict[str, Limit]:

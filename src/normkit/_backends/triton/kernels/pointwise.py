@@ -1,7 +1,7 @@
-"""A 1×1 convolution and its BatchNorm in bfloat16, by the formulas in `torch/_fusions/covariance.py`.
+"""A 1×1 convolution and its BatchNorm in bfloat16, by the formulas in `torch/_fusions/covariance/step.py`.
 
-x is rows by `V.inputs`, and y is rows by `V.outputs`. Products read x - pivot and the weights as they
-are, so nothing is rounded that PyTorch would not round. The small algebra is in float64.
+x is rows by `V.inputs`, and y is rows by `V.outputs`. Products read the weights as they are, and x or, in the
+forward pass, x - pivot. So nothing is rounded that PyTorch would not round. The small algebra is in float64.
 """
 
 from typing import Any, NamedTuple
@@ -16,10 +16,13 @@ from normkit._backends.triton.kernels.elements import Place, finish_output, grad
 class Variant(NamedTuple):
     inputs: int
     outputs: int
-    narrow: int  # a tile's columns of x
-    stages: int  # tiles in flight in a loop
     wide: bool  # 64-bit offsets
     interpreted: bool
+    # Of the tiles of a product.
+    depth: int = 0  # the inputs, rounded up to a power of two
+    rows: int = 0
+    columns: int = 0
+    stages: int = 0
     activation: str = ""
     adds_residual: bool = False
     uses_bits: bool = False
@@ -37,10 +40,9 @@ class Output(NamedTuple):
 
 
 # Planes of the float64 table, each with an entry for every output. The first two are the statistics.
-MEAN, VARIANCE, SCALE, SHIFT, CENTRED_MEAN = (tl.constexpr(plane) for plane in range(5))
-TABLE_PLANES = 5
-TILE = tl.constexpr(128)  # rows, and outputs, of a product that is written
-STEP = tl.constexpr(64)  # along the axis that a product sums over
+MEAN, VARIANCE, SCALE = (tl.constexpr(plane) for plane in range(3))
+TABLE_PLANES = 3
+STEP = tl.constexpr(64)  # along the axis that the small algebra sums over
 FEW, SOME = tl.constexpr(16), tl.constexpr(32)  # the sides of a float64 tile
 _FAR_MEAN = tl.constexpr(8)  # standard deviations
 
@@ -84,32 +86,48 @@ def _entries(table, plane, channel, V: tl.constexpr):
 
 
 @triton.jit
-def _place(row, end, first, COLUMNS: tl.constexpr, V: tl.constexpr):
+def _place(row, end, first, V: tl.constexpr):
     """A tile of a tensor shaped like y."""
-    column, byte = first + tl.arange(0, COLUMNS)[None, :], first // 8 + tl.arange(0, COLUMNS // 8)[None, :]
+    column, byte = first + tl.arange(0, V.columns)[None, :], first // 8 + tl.arange(0, V.columns // 8)[None, :]
     inside, bytes_inside = (row < end) & (column < V.outputs), (row < end) & (byte < V.outputs // 8)
     return Place(row * V.outputs + column, inside, inside, row * (V.outputs // 8) + byte, bytes_inside)
 
 
 @triton.jit
-def _centred(x, pivot, row, end, column, V: tl.constexpr):
-    inside = (row < end) & (column < V.inputs)
-    values = tl.load(x + row * V.inputs + column, inside, 0.0).to(tl.float32)
-    return tl.where(inside, values - tl.load(pivot + column, column < V.inputs, 0.0), 0).to(tl.bfloat16)
+def _inputs(x, row, end, column, V: tl.constexpr):
+    return tl.load(x + row * V.inputs + column, (row < end) & (column < V.inputs), 0.0)
 
 
 @triton.jit
-def _normalized(x, pivot, weight, table, row, end, first, COLUMNS: tl.constexpr, V: tl.constexpr):
+def _centred(inputs, pivots, V: tl.constexpr):
+    if V.interpreted:
+        return (inputs.to(tl.float32) - pivots).to(tl.bfloat16)
+    else:
+        return inputs - pivots.to(tl.bfloat16)
+
+
+@triton.jit
+def _convolution(pivot, weight, line, first, V: tl.constexpr):
+    """For a tile's outputs: the pivots, the weights, and the norm's scale and shift."""
+    channel, column = first + tl.arange(0, V.columns)[None, :], tl.arange(0, V.depth)
+    pivots, weights = (
+        _part(pivot, 0, column[None, :], 1, V.inputs),
+        _part(weight, channel, column[:, None], V.outputs, V.inputs),
+    )
+    return pivots, weights, _entries(line, 0, channel, V), _entries(line, 1, channel, V)
+
+
+@triton.jit
+def _normalized(inputs, convolution, V: tl.constexpr):
     """The norm's output, before the residual."""
-    DEPTH: tl.constexpr = min(V.narrow, STEP)
-    channel = first + tl.arange(0, COLUMNS)[None, :]
-    z = tl.zeros((row.shape[0], COLUMNS), tl.float32)
-    for start in tl.range(0, V.inputs, DEPTH, num_stages=V.stages):
-        k = start + tl.arange(0, DEPTH)
-        z = _dot(
-            _centred(x, pivot, row, end, k[None, :], V), _part(weight, channel, k[:, None], V.outputs, V.inputs), z, V
-        )
-    return z * _entries(table, SCALE, channel, V).to(tl.float32) + _entries(table, SHIFT, channel, V).to(tl.float32)
+    pivots, weights, scale, shift = convolution
+    return _dot(_centred(inputs, pivots, V), weights, tl.full((V.rows, V.columns), 0, tl.float32), V) * scale + shift
+
+
+@triton.jit
+def _distances(x, pivot, row, end, column, V: tl.constexpr):
+    distances = _centred(_inputs(x, row, end, column, V), _part(pivot, 0, column, 1, V.inputs), V)
+    return tl.where(row < end, distances, tl.zeros_like(distances))
 
 
 @_kernel
@@ -125,87 +143,80 @@ def find_pivot(x, pivot, rows: tl.int64, V: tl.constexpr):
 
 
 @triton.jit
-def _store_sums(partials, split, channel, column, products, plain, CHANNELS: tl.constexpr, V: tl.constexpr):
+def _store_sums(partials, split, first, products, plain, CHANNELS: tl.constexpr, V: tl.constexpr):
     """A row for each channel: its products with every input, then its plain sum."""
-    own = partials + split * CHANNELS * (V.inputs + 1) + channel[:, None] * (V.inputs + 1)
-    tl.store(own + column, products.to(tl.float64), (channel[:, None] < CHANNELS) & (column < V.inputs))
-    tl.store(
-        own + V.inputs,
-        tl.sum(plain, 0)[:, None].to(tl.float64),
-        only_if(tl.min(column) == 0, channel[:, None] < CHANNELS),
-    )
+    channel, column = first + tl.arange(0, V.columns)[:, None], tl.arange(0, V.depth)[None, :]
+    own = partials + split * CHANNELS * (V.inputs + 1) + channel * (V.inputs + 1)
+    tl.store(own + column, products.to(tl.float64), (channel < CHANNELS) & (column < V.inputs))
+    tl.store(own + V.inputs, tl.sum(plain, 0)[:, None].to(tl.float64), channel < CHANNELS)
 
 
 @triton.jit
-def _tile_of_sums(rows, share, CHANNELS: tl.constexpr, HEIGHT: tl.constexpr, V: tl.constexpr):
-    """The program's split, its range of rows, its first channel, and its columns of x."""
-    program, across, down = tl.program_id(0), tl.cdiv(V.inputs, V.narrow), tl.cdiv(CHANNELS, HEIGHT)
-    split = program // across // down
-    start = index(split, V) * index(share, V)
-    column = program % across * V.narrow + tl.arange(0, V.narrow)[None, :]
-    return split, start, tl.minimum(start + index(share, V), index(rows, V)), program // across % down * HEIGHT, column
+def _share_of(rows, share, CHANNELS: tl.constexpr, V: tl.constexpr):
+    """The program's split, its range of rows, and its first channel."""
+    ACROSS: tl.constexpr = (CHANNELS + V.columns - 1) // V.columns
+    split = tl.program_id(0) // ACROSS
+    start, first = index(split, V) * index(share, V), tl.program_id(0) % ACROSS * V.columns if ACROSS > 1 else 0
+    return split, start, tl.minimum(start + index(share, V), index(rows, V)), first
 
 
 @_kernel
 def find_moments(x, pivot, partials, rows: tl.int64, share: tl.int64, V: tl.constexpr):
-    HEIGHT: tl.constexpr = min(V.narrow, STEP)
-    split, start, end, first, column = _tile_of_sums(rows, share, V.inputs, HEIGHT, V)
-    channel = first + tl.arange(0, HEIGHT)
-    products, plain = tl.full((HEIGHT, V.narrow), 0, tl.float32), tl.zeros((STEP, HEIGHT), tl.float32)
-    for top in tl.range(start, end, STEP, num_stages=V.stages):
-        row = top + tl.arange(0, STEP)[:, None]
-        left = _centred(x, pivot, row, end, channel[None, :], V)
-        products = _dot(tl.trans(left), _centred(x, pivot, row, end, column, V), products, V)
+    split, start, end, first = _share_of(rows, share, V.inputs, V)
+    products, plain = tl.full((V.columns, V.depth), 0, tl.float32), tl.full((V.rows, V.columns), 0, tl.float32)
+    for top in tl.range(start, end, V.rows, num_stages=V.stages):
+        row = top + tl.arange(0, V.rows)[:, None]
+        right = _distances(x, pivot, row, end, tl.arange(0, V.depth)[None, :], V)
+        if V.columns == V.depth:
+            left = right
+        else:
+            left = _distances(x, pivot, row, end, first + tl.arange(0, V.columns)[None, :], V)
+        products = _dot(tl.trans(left), right, products, V)
         plain += left.to(tl.float32)
-    _store_sums(partials, split, channel, column, products, plain, V.inputs, V)
+    _store_sums(partials, split, first, products, plain, V.inputs, V)
 
 
 @triton.jit
 def _offset(moments, k, rows, V: tl.constexpr):
     """mean(x) - pivot."""
-    return _part(moments, k, V.inputs, V.inputs, V.inputs + 1) / rows.to(tl.float64)
+    return _part(moments, k, V.inputs, V.inputs, V.inputs + 1) * (1 / rows.to(tl.float64))
+
+
+@triton.jit
+def _mean(moments, pivot, k, rows, V: tl.constexpr):
+    return _offset(moments, k, rows, V) + _double(_part(pivot, 0, k, 1, V.inputs))
 
 
 @_kernel
 def fold(
-    moments,
-    pivot,
-    weight,
-    gamma,
-    beta,
-    table,
-    weighted_covariance,
-    folded,
-    rows: tl.int64,
-    eps: tl.int64,
-    V: tl.constexpr,
-):
+    moments, pivot, weight, gamma, beta, table, line, weighted_covariance, folded,
+    rows: tl.int64, eps: tl.int64, V: tl.constexpr,
+):  # fmt: skip
+    """`line` has the norm's scale and shift in float32."""
     channel = tl.program_id(0) * FEW + tl.arange(0, FEW)[:, None]
     variance = tl.zeros((FEW, 1), tl.float64)
-    centred_mean, of_pivot = variance, variance
+    mean, centred_mean = variance, variance
     for start in range(0, V.inputs, STEP):
         k = start + tl.arange(0, STEP)[None, :]
-        weighted = tl.zeros((FEW, STEP), tl.float64)
+        weighted, offsets = tl.zeros((FEW, STEP), tl.float64), _offset(moments, k, rows, V)
         for top in range(0, V.inputs, SOME):
             j = top + tl.arange(0, SOME)
             products = tl.where(k < V.inputs, _part(moments, j[:, None], k, V.inputs, V.inputs + 1), 0)
-            covariance = products / rows.to(tl.float64) - _offset(moments, j[:, None], rows, V) * _offset(
-                moments, k, rows, V
-            )
+            covariance = products * (1 / rows.to(tl.float64)) - _offset(moments, j[:, None], rows, V) * offsets
             weighted += _small_dot(_part(weight, channel, j[None, :], V.outputs, V.inputs), covariance)
         _store_part(weighted_covariance, channel, k, weighted, V.outputs, V.inputs)
         weights = _double(_part(weight, channel, k, V.outputs, V.inputs))
         variance += tl.sum(weighted * weights, 1, keep_dims=True)
-        centred_mean += tl.sum(weights * _offset(moments, k, rows, V), 1, keep_dims=True)
-        of_pivot += tl.sum(weights * _double(_part(pivot, 0, k, 1, V.inputs)), 1, keep_dims=True)
+        centred_mean += tl.sum(weights * offsets, 1, keep_dims=True)
+        mean += tl.sum(weights * _mean(moments, pivot, k, rows, V), 1, keep_dims=True)
     variance = tl.where(variance < 0, 0, variance)
     scale = _entries(gamma, 0, channel, V) / tl.sqrt(variance + number(eps))
     valid = channel < V.outputs
-    tl.store(table + MEAN * V.outputs + channel, centred_mean + of_pivot, valid)
+    tl.store(table + MEAN * V.outputs + channel, mean, valid)
     tl.store(table + VARIANCE * V.outputs + channel, variance, valid)
     tl.store(table + SCALE * V.outputs + channel, scale, valid)
-    tl.store(table + SHIFT * V.outputs + channel, _entries(beta, 0, channel, V) - scale * centred_mean, valid)
-    tl.store(table + CENTRED_MEAN * V.outputs + channel, centred_mean, valid)
+    tl.store(line + channel, scale.to(tl.float32), valid)
+    tl.store(line + V.outputs + channel, (_entries(beta, 0, channel, V) - scale * centred_mean).to(tl.float32), valid)
     for start in range(0, V.inputs, STEP):
         k = start + tl.arange(0, STEP)[None, :]
         scaled = _double(_part(weight, channel, k, V.outputs, V.inputs)) * scale
@@ -213,72 +224,75 @@ def fold(
 
 
 @_kernel
-def write_outputs(x, pivot, weight, table, out, residual, bits, rows: tl.int64, slope: tl.int64, V: tl.constexpr):
-    program, across = index(tl.program_id(0), V), tl.cdiv(V.outputs, TILE)
-    row, first = program // across * TILE + tl.arange(0, TILE)[:, None], program % across * TILE
-    z, place = (
-        _normalized(x, pivot, weight, table, row, index(rows, V), first, TILE, V),
-        _place(row, index(rows, V), first, TILE, V),
-    )
-    if V.adds_residual:
-        z += read(residual, place, V)
-    finish_output(Output(out, bits), place, z, number(slope).to(tl.float32), V)
+def write_outputs(
+    x, pivot, weight, line, out, residual, bits, rows: tl.int64, share: tl.int64, slope: tl.int64, V: tl.constexpr
+):
+    _split, start, end, first = _share_of(rows, share, V.outputs, V)
+    convolution = _convolution(pivot, weight, line, first, V)
+    for top in tl.range(start, end, V.rows, num_stages=V.stages):
+        row = top + tl.arange(0, V.rows)[:, None]
+        z = _normalized(_inputs(x, row, end, tl.arange(0, V.depth)[None, :], V), convolution, V)
+        place = _place(row, end, first, V)
+        if V.adds_residual:
+            z += read(residual, place, V)
+        finish_output(Output(out, bits), place, z, number(slope).to(tl.float32), V)
 
 
 @_kernel
 def find_gradient_sums(
-    x, pivot, weight, table, dy, bits, dz, partials, rows: tl.int64, share: tl.int64, slope: tl.int64, V: tl.constexpr
+    x, pivot, weight, line, dy, bits, dz, partials, rows: tl.int64, share: tl.int64, slope: tl.int64, V: tl.constexpr
 ):
-    split, start, end, first, column = _tile_of_sums(rows, share, V.outputs, STEP, V)
-    products, plain = tl.full((STEP, V.narrow), 0, tl.float32), tl.zeros((STEP, STEP), tl.float32)
-    for top in tl.range(start, end, STEP, num_stages=V.stages):
-        row = top + tl.arange(0, STEP)[:, None]
-        place, z = _place(row, end, first, STEP, V), tl.zeros((STEP, STEP), tl.float32)
-        if V.activation != "" and not V.uses_bits:
-            z = _normalized(x, pivot, weight, table, row, end, first, STEP, V)
+    split, start, end, first = _share_of(rows, share, V.outputs, V)
+    products, plain = tl.full((V.columns, V.depth), 0, tl.float32), tl.full((V.rows, V.columns), 0, tl.float32)
+    convolution = _convolution(pivot, weight, line, first, V)
+    for top in tl.range(start, end, V.rows, num_stages=V.stages):
+        row = top + tl.arange(0, V.rows)[:, None]
+        place, inputs = _place(row, end, first, V), _inputs(x, row, end, tl.arange(0, V.depth)[None, :], V)
+        z = _normalized(inputs, convolution, V) if V.activation != "" and not V.uses_bits else plain
         leak = number(slope).to(tl.float32)
         gradient = gradient_of_z(Output(dz, bits), place, z, read(dy, place, V), leak, V).to(tl.bfloat16)
         if V.writes_dz:
-            tl.store(dz + place.offsets, gradient, only_if(tl.min(column) == 0, place.inside))
-        products = _dot(tl.trans(gradient), _centred(x, pivot, row, end, column, V), products, V)
+            tl.store(dz + place.offsets, gradient, place.inside)
+        products = _dot(tl.trans(gradient), inputs, products, V)
         plain += gradient.to(tl.float32)
-    _store_sums(partials, split, first + tl.arange(0, STEP), column, products, plain, V.outputs, V)
+    _store_sums(partials, split, first, products, plain, V.outputs, V)
 
 
 @triton.jit
-def _centred_products(sums, moments, channel, k, dbeta, rows, V: tl.constexpr):
-    return _part(sums, channel, k, V.outputs, V.inputs + 1) - dbeta * _offset(moments, k, rows, V)
+def _centred_products(sums, mean, channel, k, dbeta, V: tl.constexpr):
+    return tl.where(k < V.inputs, _part(sums, channel, k, V.outputs, V.inputs + 1), 0) - dbeta * mean
 
 
 @_kernel
 def write_parameter_gradients(
-    sums, moments, weight, table, weighted_covariance, dweight, dgamma, dbeta, factors,
+    sums, moments, pivot, weight, table, weighted_covariance, dweight, dgamma, dbeta, factors,
     rows: tl.int64, eps: tl.int64, V: tl.constexpr,
 ):  # fmt: skip
-    """Also leaves two planes of `factors`: dx has (dz + (x - pivot) Wᵀ first + second) · folded."""
+    """Also leaves two planes of `factors`: dx has (dz + x Wᵀ first + second) · folded."""
     channel = tl.program_id(0) * FEW + tl.arange(0, FEW)[:, None]
     plain, weighted = _part(sums, channel, V.inputs, V.outputs, V.inputs + 1), tl.zeros((FEW, 1), tl.float64)
     for start in range(0, V.inputs, STEP):
         k = start + tl.arange(0, STEP)[None, :]
         weights = _double(_part(weight, channel, k, V.outputs, V.inputs))
-        weighted += tl.sum(_centred_products(sums, moments, channel, k, plain, rows, V) * weights, 1, keep_dims=True)
+        products = _centred_products(sums, _mean(moments, pivot, k, rows, V), channel, k, plain, V)
+        weighted += tl.sum(products * weights, 1, keep_dims=True)
     spread, valid = _entries(table, VARIANCE, channel, V) + number(eps), channel < V.outputs
     through_variance = weighted / spread
     tl.store(dbeta + channel, plain.to(tl.float32), valid)
     tl.store(dgamma + channel, (weighted / tl.sqrt(spread)).to(tl.float32), valid)
-    constant = through_variance * _entries(table, CENTRED_MEAN, channel, V) - plain
+    constant = through_variance * _entries(table, MEAN, channel, V) - plain
     tl.store(factors + channel, -through_variance / rows.to(tl.float64), valid)
     tl.store(factors + V.outputs + channel, constant / rows.to(tl.float64), valid)
     for start in range(0, V.inputs, STEP):
         k = start + tl.arange(0, STEP)[None, :]
-        gradient = _centred_products(sums, moments, channel, k, plain, rows, V)
+        gradient = _centred_products(sums, _mean(moments, pivot, k, rows, V), channel, k, plain, V)
         gradient -= through_variance * _part(weighted_covariance, channel, k, V.outputs, V.inputs)
         _store_part(dweight, channel, k, gradient * _entries(table, SCALE, channel, V), V.outputs, V.inputs)
 
 
 @triton.jit
 def find_mixing(weight, folded, factors, mixing, constant, V: tl.constexpr):
-    """dx = dz · folded + (x - pivot) · mixing + constant. Mixing is a sum of two matrices, for 16 bits of it."""
+    """dx = dz · folded + x · mixing + constant. Mixing is a sum of two matrices, for 16 bits of it."""
     program, across = tl.program_id(0), tl.cdiv(V.inputs, SOME)
     j, k = program // across * SOME + tl.arange(0, SOME)[:, None], program % across * SOME + tl.arange(0, SOME)[None, :]
     total, plain = tl.zeros((SOME, SOME), tl.float64), tl.zeros((1, SOME), tl.float64)
@@ -297,30 +311,24 @@ def find_mixing(weight, folded, factors, mixing, constant, V: tl.constexpr):
 
 
 @_kernel
-def write_input_gradient(
-    x, pivot, dy, bits, folded, mixing, constant, dx, rows: tl.int64, slope: tl.int64, V: tl.constexpr
-):
+def write_input_gradient(x, dy, bits, folded, mixing, constant, dx, rows: tl.int64, slope: tl.int64, V: tl.constexpr):
     """Where dz was written, it comes as dy, and the variant has no activation."""
-    DEPTH: tl.constexpr = min(V.narrow, STEP)
-    program, across, end = index(tl.program_id(0), V), tl.cdiv(V.inputs, V.narrow), index(rows, V)
-    row = program // across * TILE + tl.arange(0, TILE)[:, None]
-    column = program % across * V.narrow + tl.arange(0, V.narrow)[None, :]
-    total = tl.full((TILE, V.narrow), 0, tl.float32)
-    for first in tl.range(0, V.outputs, STEP, num_stages=V.stages):
-        place = _place(row, end, first, STEP, V)
+    PIECE: tl.constexpr = min(V.depth, V.columns)
+    row, end = index(tl.program_id(0), V) * V.rows + tl.arange(0, V.rows)[:, None], index(rows, V)
+    column, total = tl.arange(0, V.depth)[None, :], tl.full((V.rows, V.depth), 0, tl.float32)
+    for first in tl.range(0, V.outputs, V.columns, num_stages=V.stages):
+        place = _place(row, end, first, V)
         gradient = tl.load(dy + place.offsets, place.inside, 0.0)
         if V.uses_bits:
             gradient = gradient.to(tl.float32)
             leak = number(slope).to(tl.float32)
             gradient = gradient_of_z(Output(dx, bits), place, gradient, gradient, leak, V).to(tl.bfloat16)
-        total = _dot(
-            gradient, _part(folded, first + tl.arange(0, STEP)[:, None], column, V.outputs, V.inputs), total, V
-        )
-    for start in tl.range(0, V.inputs, DEPTH, num_stages=V.stages):
-        j = start + tl.arange(0, DEPTH)
-        centred = _centred(x, pivot, row, end, j[None, :], V)
-        for half in tl.static_range(2):
-            matrix = mixing + half * V.inputs * V.inputs
-            total = _dot(centred, _part(matrix, j[:, None], column, V.inputs, V.inputs), total, V)
+        weights = _part(folded, first + tl.arange(0, V.columns)[:, None], column, V.outputs, V.inputs)
+        total = _dot(gradient, weights, total, V)
+    PIECES: tl.constexpr = (V.inputs + PIECE - 1) // PIECE
+    for piece in tl.range(0, 2 * PIECES, num_stages=V.stages):
+        j, matrix = piece % PIECES * PIECE + tl.arange(0, PIECE), mixing + piece // PIECES * V.inputs * V.inputs
+        weights = _part(matrix, j[:, None], column, V.inputs, V.inputs)
+        total = _dot(_inputs(x, row, end, j[None, :], V), weights, total, V)
     total += _part(constant, 0, column, 1, V.inputs)
     tl.store(dx + row * V.inputs + column, total, (row < end) & (column < V.inputs))
