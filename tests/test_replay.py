@@ -248,6 +248,23 @@ def test_a_freed_parameter_is_refused(replays):
         model(images())
 
 
+@pytest.mark.parametrize("broken", ["conv", "side", "other"])
+def test_an_error_midway_leaves_the_statistics_as_pytorch_does(broken, replays):
+    original = Block().double()
+    models, x = (nk.convert(copy.deepcopy(original)), original), images()
+    for model in models:
+        for _ in range(WARM):
+            model(x)
+        weight = getattr(model, broken).weight
+        weight.data = weight.data.float()
+        with pytest.raises(RuntimeError):
+            model(x)
+    assert replays["blocks"] == 2
+    for state in (states := [model.state_dict() for model in models]):
+        del state["other.num_batches_tracked"]  # PyTorch counts a batch that it then refuses
+    torch.testing.assert_close(*states)
+
+
 def check_programs(seeds, folder, replays):
     for seed in seeds:
         *models, x = straight_program(seed, folder)

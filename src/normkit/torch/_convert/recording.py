@@ -24,7 +24,7 @@ from normkit.torch._convert.deferring import Deferred, run_sum
 from normkit.torch._convert.guards import is_constant
 from normkit.torch._convert.handwritten import norm_then_activation
 from normkit.torch._convert.joining import JoiningScope
-from normkit.torch._convert.replay import NormStep, Replay, Step
+from normkit.torch._convert.replay import DeferredNorm, NormStep, Replay, Step
 from normkit.torch._convert.rewrite import SCOPE
 from normkit.torch._convert.scope import Scope, call_method, is_open, run_in_turn
 from normkit.torch._convert.source import version_of_function
@@ -45,6 +45,7 @@ class _Written(NamedTuple):
     """How the block's code spelled a norm and its addition."""
 
     forward: Value
+    steps_before: int
     on_left: bool = True
     in_place: bool = False
 
@@ -198,7 +199,7 @@ class _Recorder(JoiningScope):
         self.guards.on_settings(layer)
         deferred = super().defer_layer(layer, forward, x)
         if type(deferred) is Deferred:
-            self.written[deferred] = _Written(forward)
+            self.written[deferred] = _Written(forward, steps_before=len(self.replay.steps))
         return deferred
 
     def add(self, left: Value, right: Value, in_place: bool) -> Value:
@@ -272,6 +273,8 @@ class _Recorder(JoiningScope):
         as_replayed = norm.describe(x, call.residual)
         self.require(all(getattr(as_replayed, name) is getattr(call, name) for name in ARRAYS))
         self.require(not getattr(layer, "_synchronized", False))  # a process group may yet be made
+        if during := range(written.steps_before, len(self.replay.steps)):
+            self.replay.deferred.append(DeferredNorm(written.forward, self.number_of(x) or 0, during))
         self.note_step(norm.run, x, *() if call.residual is None else [call.residual])
         self.norms.append((norm, self.replay.steps[-1].first))
 

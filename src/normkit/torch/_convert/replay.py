@@ -1,8 +1,10 @@
 """The steps that a block took on one input, to take again on its like without running the block's code."""
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from normkit._core.call import ARRAYS, Call, getter, present
@@ -20,6 +22,12 @@ class Step(NamedTuple):
     first: int
     second: int | None
     last_uses: tuple[int, ...] = ()
+
+
+class DeferredNorm(NamedTuple):
+    forward: Callable[[Tensor], Tensor]
+    x: int
+    during: range  # the steps that were taken before it, though the block's code has them after it
 
 
 class NormStep:
@@ -54,6 +62,7 @@ class Replay:
     def __init__(self, x: Tensor) -> None:
         self.matches, self.guards, self.is_stale = private.matcher(x), Guards(), False
         self.steps: list[Step] = []
+        self.deferred: list[DeferredNorm] = []
 
     def finish(self) -> None:
         """Each tensor is dropped after its last use. The last step gives the result."""
@@ -64,8 +73,16 @@ class Replay:
 
     def run(self, x: Tensor) -> Tensor:
         tensors: list[Tensor | None] = [x]
-        for run, first, second, last_uses in self.steps:
-            tensors.append(run(tensors[first]) if second is None else run(tensors[first], tensors[second]))
-            for number in last_uses:
-                tensors[number] = None
+        try:
+            for run, first, second, last_uses in self.steps:
+                tensors.append(run(tensors[first]) if second is None else run(tensors[first], tensors[second]))
+                for number in last_uses:
+                    tensors[number] = None
+        except Exception:
+            # PyTorch would have updated these norms' statistics before it came to the error.
+            with torch.no_grad(), contextlib.suppress(Exception):
+                for norm in sorted(self.deferred, key=lambda norm: norm.during.start):
+                    if len(tensors) - 1 in norm.during:
+                        norm.forward(tensors[norm.x])  # type: ignore[arg-type]
+            raise
         return tensors[-1]  # type: ignore[return-value]
