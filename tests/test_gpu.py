@@ -52,7 +52,7 @@ def compiled_kernels(capability, part):
 @pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_joint_steps_compile_for_tensor_cores_and_fit_the_card(capability):
     reports = compiled_kernels(capability, "joint")
-    assert len({report["step"] for report in reports}) == 13
+    assert len({report["step"] for report in reports}) == 14
     for report in reports:
         if report["step"] in ("find_moments", "write_outputs", "find_gradient_sums", "write_input_gradient"):
             assert report["tensor_cores"] and report["wide_loads"], report

@@ -45,7 +45,7 @@ class _Standardized(NamedTuple):
 
 
 class ReferenceKernels:
-    has_room_for_statistics = False
+    has_room_for_statistics = copies_bias = False
 
     def __init__(self, job: Job, backend: ReferenceBackend) -> None:
         self.job, self.xp, self.flat, self.cast = job, backend.xp, backend.flat, backend.cast

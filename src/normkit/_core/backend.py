@@ -16,6 +16,7 @@ class Kernels(Protocol[Array]):
     """One job, ready to run."""
 
     has_room_for_statistics: bool  # so that `forward` may be given none
+    copies_bias: bool  # into `call.bias_copy`, if `forward` is given one
 
     def forward(
         self,

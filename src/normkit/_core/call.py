@@ -43,6 +43,7 @@ class Call(Generic[Array]):
     momentum: float | None = 0.0  # None: the plain average of all batches, which needs the counter
     renorm: tuple[float, float] | None = None  # r_max and d_max
     copies_bias: bool = False  # for the backward pass, as the caller may overwrite it
+    bias_copy: Array | None = None  # where a back end that `copies_bias` writes it
     group: Any = None  # of `torch.distributed`: the ranks that share the batch, or with ghost batches the update
     recomputes: bool = False  # asks the compiler not to save the output
     plan: Any = None  # that ran it

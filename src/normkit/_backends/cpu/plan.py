@@ -152,6 +152,7 @@ class CpuKernels(Generic[Array]):
         self.partials_start = self.workers * worker_stride
         shared = tiling.pieces * PARTIAL_PLANES * self.partial_plane if self.two_passes else 0
         self.statistics_start = self.partials_start + shared
+        self.copies_bias = False
         self.has_room_for_statistics = job.statistics_bytes <= tuning.SCRATCH_STATISTICS
         self.work_size = self.statistics_start + tuning.SCRATCH_STATISTICS // 8
         reduce_ahead, write_ahead = prefetch_distances(job, tiling)

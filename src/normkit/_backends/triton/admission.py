@@ -1,5 +1,7 @@
 """The back end: it chooses a job's tiles, and gives out only kernels that have passed their trial on this card."""
 
+import functools
+
 import torch
 
 from normkit._backends.triton import runtime, verdicts
@@ -22,6 +24,7 @@ class TritonBackend:
         self.device, self.tuning = device, tuning_for(device)
         self.multiprocessors = runtime.multiprocessors(device)
         self.programs = self.tuning.programs_a_multiprocessor * self.multiprocessors
+        self.planned_pointwise = functools.lru_cache(maxsize=256)(TritonPointwise)
         if not runtime.capturing(device):
             runtime.tickets_of(device)  # now, as a compiled graph's first run may allocate only from its own pool
 
@@ -50,7 +53,7 @@ class TritonBackend:
             raise Unavailable
         wide, products = job.layout.size >= self.tuning.wide_from, products_for(inputs, self.device)
         verdicts.require(PointwiseTrial(job.unsized, inputs, job.layout.channels, products, wide), self.device)
-        return TritonPointwise(job, inputs, products, self.multiprocessors, wide)
+        return self.planned_pointwise(job, inputs, products, self.multiprocessors, wide)
 
     def pool(self, window: Window, dtype: str) -> TritonPool:
         wide = window.images * window.channels * window.height * window.width >= self.tuning.wide_from

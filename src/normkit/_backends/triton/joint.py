@@ -1,7 +1,7 @@
 """The joint steps on a GPU: their buffers, grids and launches."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,115 +10,134 @@ from normkit._backends.triton import runtime
 from normkit._backends.triton.kernels import pointwise, pooling
 from normkit._backends.triton.plan import float_bits
 from normkit._backends.triton.tiling import ceil, power_of_two
-from normkit._backends.triton.tuning import Product, Products, depth_of
+from normkit._backends.triton.tuning import Products, depth_of
 from normkit._core.backend import PointwiseInputs
 from normkit._core.call import Job
 from normkit._core.layout import Window
 
 _FEW, _SOME = pointwise.FEW.value, pointwise.SOME.value
 _LONGEST_SUM = 1 << 14  # rows; sums in float32 lose a little at every step
-_POOLING_TILE = 2048
+_TILE = 2048  # elements, in pooling and in adding partial sums
 CHOICE_DTYPE = "int8"
-_KEPT = ("pivot", "moments", "table", "line", "weighted_covariance", "folded")
 
 
-def _launch(
-    function: Any, programs: int, variant: object, warps: int = 8, registers: int = 128, /,
-    **arguments: Tensor | int | None,
-) -> None:  # fmt: skip
-    """A kernel's arrays come before its integers."""
-    names = [name for name in function.arg_names[:-1] if not isinstance(arguments[name], int)]
-    arrays: list[Any] = [arguments[name] for name in names]
-    integers: list[Any] = [arguments[name] for name in function.arg_names[len(names) : -1]]
-    dtypes = tuple([(arrays[0] if array is None else array).dtype for array in arrays])
-    kernel = runtime.kernel_for(function, (variant,), dtypes, arrays[0].device, warps, registers)
-    kernel.launch(programs, *runtime.aligned(arrays, names), integers)
+class _Launch:
+    """All but its arrays, which come before a kernel's integers and always have the same types."""
+
+    kernel: runtime.Kernel | None = None
+
+    def __init__(
+        self, function: Any, programs: int, variant: object, warps: int = 8, registers: int = 128, **integers: int
+    ) -> None:
+        self.function, self.programs, self.variant, self.limits = function, programs, variant, (warps, registers)
+        self.names = [name for name in function.arg_names[:-1] if name not in integers]
+        self.integers = [integers[name] for name in function.arg_names[len(self.names) : -1]]
+
+    def __call__(self, **given: Any) -> None:
+        arrays = [given[name] for name in self.names]
+        if self.kernel is None:
+            dtypes = tuple([(arrays[0] if array is None else array).dtype for array in arrays])
+            self.kernel = runtime.kernel_for(self.function, (self.variant,), dtypes, arrays[0].device, *self.limits)
+        self.kernel.launch(self.programs, *runtime.aligned(arrays, self.names), self.integers)
+
+
+class _Sums(NamedTuple):
+    """Programs share the rows, and a second launch adds their parts."""
+
+    find: _Launch
+    add: _Launch
+    size: int
+    splits: int
+
+    def __call__(self, sums: Tensor, **arrays: Tensor | None) -> None:
+        partials = sums.new_empty(self.splits * self.size, dtype=torch.float32)
+        self.find(partials=partials, **arrays)
+        self.add(partials=partials, sums=sums)
 
 
 def kept_by_pointwise(weight: Tensor) -> list[Tensor]:
-    """The arrays of `_KEPT`."""
-    outputs, inputs = weight.shape[:2]
-    return [
-        weight.new_empty(inputs, dtype=torch.float32),
-        weight.new_empty(inputs, inputs + 1, dtype=torch.float64),
-        weight.new_empty(pointwise.TABLE_PLANES, outputs, dtype=torch.float64),
-        weight.new_empty(2, outputs, dtype=torch.float32),
-        weight.new_empty(outputs, inputs, dtype=torch.float64),
-        weight.new_empty(outputs, inputs),
-    ]
+    return [weight.new_empty(pointwise.kept_size(weight.shape[1], weight.shape[0]), dtype=torch.float64)]
 
 
 class TritonPointwise:
     def __init__(self, job: Job, inputs: int, products: Products, multiprocessors: int, wide: bool) -> None:
-        self.job, self.inputs, self.outputs, self.rows = job, inputs, job.layout.channels, job.layout.rows
+        self.inputs, self.outputs, self.rows = inputs, job.layout.channels, job.layout.rows
         self.products, self.multiprocessors = products, multiprocessors
-        self.plain = pointwise.Variant(inputs, self.outputs, wide=wide, interpreted=runtime.INTERPRETED)
-        self.activated = self.plain._replace(activation=job.activation or "", uses_bits=job.keeps_bits)
-        self.numbers = {"rows": self.rows, "eps": float_bits(job.eps), "slope": float_bits(job.negative_slope)}
-
-    def _multiply(self, function: Any, programs: int, variant: pointwise.Variant, **arguments: Any) -> None:
-        tile = getattr(self.products, function.__name__)
-        variant = variant._replace(
-            depth=depth_of(self.inputs), rows=tile.rows, columns=tile.columns, stages=tile.stages
+        self.plain = plain = pointwise.Variant(inputs, self.outputs, wide=wide, interpreted=runtime.INTERPRETED)
+        activated = plain._replace(activation=job.activation or "", uses_bits=job.keeps_bits)
+        # Without dz, the second pass would compute the convolution a third time.
+        self.writes_dz = job.writes_dresidual or (job.activation is not None and not job.keeps_bits)
+        self.numbers = numbers = {
+            "rows": self.rows,
+            "eps": float_bits(job.eps),
+            "slope": float_bits(job.negative_slope),
+        }
+        self.find_pivot = _Launch(pointwise.find_pivot, ceil(inputs, _FEW), plain, **numbers)
+        self.find_moments = self._sums(pointwise.find_moments, inputs, plain)
+        self.fold = _Launch(pointwise.fold, ceil(self.outputs, _FEW), plain, **numbers)
+        self.write_outputs, _ = self._shared_out(
+            pointwise.write_outputs, self.outputs, activated._replace(adds_residual=job.has_residual), self.rows
         )
-        _launch(function, programs, variant, tile.warps, tile.registers, **arguments)
+        self.find_gradient_sums = self._sums(
+            pointwise.find_gradient_sums, self.outputs, activated._replace(writes_dz=self.writes_dz)
+        )
+        self.write_parameter_gradients = _Launch(
+            pointwise.write_parameter_gradients, self.fold.programs, plain, **numbers
+        )
+        self.find_mixing = _Launch(pointwise.find_mixing, ceil(inputs, _SOME) ** 2, plain)
+        programs = ceil(self.rows, products.write_input_gradient.rows)
+        self.write_input_gradient = self._product(
+            pointwise.write_input_gradient, programs, plain if self.writes_dz else activated
+        )
 
-    def _shared_out(self, tile: Product, channels: int, longest: int) -> tuple[int, int, int]:
-        """The rows of each program, how many programs share a strip of channels, and how many there are."""
+    def _product(self, function: Any, programs: int, variant: pointwise.Variant, share: int = 0) -> _Launch:
+        tile = getattr(self.products, function.__name__)
+        tiled = variant._replace(depth=depth_of(self.inputs), rows=tile.rows, columns=tile.columns, stages=tile.stages)
+        return _Launch(function, programs, tiled, tile.warps, tile.registers, share=share, **self.numbers)
+
+    def _shared_out(
+        self, function: Any, channels: int, variant: pointwise.Variant, longest: int
+    ) -> tuple[_Launch, int]:
+        """And how many programs share the rows of each strip of channels."""
+        tile = getattr(self.products, function.__name__)
         strips = ceil(channels, tile.columns)
         splits = max(tile.programs * self.multiprocessors // strips, 1)
         splits *= ceil(self.rows, splits * longest)  # in whole waves
         share = ceil(self.rows, splits * tile.rows) * tile.rows
-        return share, ceil(self.rows, share), strips * ceil(self.rows, share)
+        splits = ceil(self.rows, share)
+        return self._product(function, strips * splits, variant, share), splits
 
-    def _sums(
-        self, function: Any, channels: int, variant: pointwise.Variant, total: Tensor | None, x: Tensor, **arrays: Any
-    ) -> Tensor:
-        """Programs share the rows. Their parts are added in float64, in a fixed order."""
-        share, splits, programs = self._shared_out(getattr(self.products, function.__name__), channels, _LONGEST_SUM)
-        partials = x.new_empty(splits, channels, self.inputs + 1, dtype=torch.float64)
-        self._multiply(function, programs, variant, x=x, partials=partials, share=share, **arrays)
-        return torch.sum(partials, 0, out=total)
-
-    def _given(self, inputs: PointwiseInputs[Tensor], kept: Sequence[Tensor]) -> dict[str, Any]:
-        return inputs._asdict() | self.numbers | dict(zip(_KEPT, kept, strict=True))
+    def _sums(self, function: Any, channels: int, variant: pointwise.Variant) -> _Sums:
+        (find, splits), size = self._shared_out(function, channels, variant, _LONGEST_SUM), channels * (self.inputs + 1)
+        columns = min(max(power_of_two(size) >> 9, 16), 256)  # so that there are programs for every multiprocessor
+        adding = self.plain._replace(outputs=channels, rows=_TILE // columns, columns=columns, stages=3)
+        return _Sums(find, _Launch(pointwise.add_partials, ceil(size, columns), adding, splits=splits), size, splits)
 
     def measure(self, inputs: PointwiseInputs[Tensor], *, kept: Sequence[Tensor]) -> Tensor:
-        given = self._given(inputs, kept)
-        _launch(pointwise.find_pivot, ceil(self.inputs, _FEW), self.plain, **given)
-        self._sums(pointwise.find_moments, self.inputs, self.plain, given["moments"], **given)
-        _launch(pointwise.fold, ceil(self.outputs, _FEW), self.plain, **given)
-        return given["table"][:2]
+        self.find_pivot(x=inputs.x, kept=kept[0])
+        self.find_moments(sums=kept[0], x=inputs.x, kept=kept[0])
+        self.fold(kept=kept[0], weight=inputs.weight, gamma=inputs.gamma, beta=inputs.beta)
+        return kept[0].narrow(0, self.find_moments.size, 2 * self.outputs).view(2, -1)
 
     def write(
         self, inputs: PointwiseInputs[Tensor], *, kept: Sequence[Tensor], residual: Tensor | None, y: Tensor,
         bits: Tensor | None,
     ) -> None:  # fmt: skip
-        share, _, programs = self._shared_out(self.products.write_outputs, self.outputs, self.rows)
-        variant, given = self.activated._replace(adds_residual=self.job.has_residual), self._given(inputs, kept)
-        self._multiply(
-            pointwise.write_outputs, programs, variant, out=y, residual=residual, bits=bits, share=share, **given
-        )
+        self.write_outputs(x=inputs.x, kept=kept[0], weight=inputs.weight, out=y, residual=residual, bits=bits)
 
     def backward(
         self, inputs: PointwiseInputs[Tensor], dy: Tensor, *, bits: Tensor | None, kept: Sequence[Tensor],
         dx: Tensor | None, dz: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-        given: dict[str, Any] = self._given(inputs, kept) | {"bits": bits}
-        if dz is None and self.job.activation and not self.job.keeps_bits:
-            dz = torch.empty_like(dy)  # or the second pass would compute the convolution a third time
-        variant = self.activated._replace(writes_dz=dz is not None)
-        sums = self._sums(pointwise.find_gradient_sums, self.outputs, variant, None, dy=dy, dz=dz, **given)
+        dz = torch.empty_like(dy) if dz is None and self.writes_dz else dz
+        given = {"x": inputs.x, "weight": inputs.weight, "kept": kept[0], "bits": bits}
+        self.find_gradient_sums(sums := kept[0].new_empty(self.find_gradient_sums.size), dy=dy, dz=dz, **given)
         dweight, dgamma, dbeta = map(torch.empty_like, (inputs.weight, inputs.gamma, inputs.beta))
-        given |= {"sums": sums, "factors": sums.new_empty(2, self.outputs)}
-        gradients = {"dweight": dweight, "dgamma": dgamma, "dbeta": dbeta}
-        _launch(pointwise.write_parameter_gradients, ceil(self.outputs, _FEW), self.plain, **gradients, **given)
+        given["mixing"] = sums.new_empty(pointwise.mixing_size(self.inputs, self.outputs))
+        self.write_parameter_gradients(sums=sums, dweight=dweight, dgamma=dgamma, dbeta=dbeta, **given)
         if dx is not None:
-            given |= {"mixing": dx.new_empty(2, self.inputs, self.inputs), "constant": torch.empty_like(given["pivot"])}
-            _launch(pointwise.find_mixing, ceil(self.inputs, _SOME) ** 2, self.plain, **given)
-            programs = ceil(self.rows, self.products.write_input_gradient.rows)
-            variant, gradient = (self.activated, dy) if dz is None else (self.plain, dz)
-            self._multiply(pointwise.write_input_gradient, programs, variant, dy=gradient, dx=dx, **given)
+            self.find_mixing(**given)
+            self.write_input_gradient(dy=dy if dz is None else dz, dx=dx, **given)
         return dweight, dgamma, dbeta
 
 
@@ -130,7 +149,7 @@ class TritonPool:
             size=window.size,
             stride=window.stride,
             padding=window.padding,
-            tile_positions=_POOLING_TILE // tile_channels,
+            tile_positions=_TILE // tile_channels,
             tile_channels=tile_channels,
             double=dtype == "float64",
             wide=wide,
@@ -139,13 +158,8 @@ class TritonPool:
     def _run(self, function: Any, tiled: Tensor, **arrays: Tensor) -> None:
         variant = self.variant
         positions = ceil(tiled.numel() // variant.channels, variant.tile_positions)
-        _launch(
-            function,
-            positions * ceil(variant.channels, variant.tile_channels),
-            variant,
-            **arrays,
-            **self.window._asdict(),
-        )
+        programs = positions * ceil(variant.channels, variant.tile_channels)
+        _Launch(function, programs, variant, **self.window._asdict())(**arrays)
 
     def choose(self, x: Tensor, *, signs: Tensor, winners: Tensor, choices: Tensor) -> None:
         self._run(pooling.choose, winners, x=x, signs=signs, pooled=winners, choices=choices)

@@ -118,7 +118,7 @@ def _variant(job: Job, build: Build, step: str, backward: bool) -> tuple[Variant
 class _Kernels:
     """Subclasses choose the launches."""
 
-    has_room_for_statistics = False
+    has_room_for_statistics = copies_bias = False
     fold = unit = splits = share = stretch = 1
     tickets = 0
 
@@ -164,13 +164,13 @@ class _Kernels:
     ) -> "_Pass":
         arrays = Arrays(
             x=call.x, out=y, residual=call.residual, mask=call.mask, bits=bits, gamma=call.weight, beta=call.bias,
-            slope=call.slope, shortcut=call.shortcut, total=call.total,
+            slope=call.slope, shortcut=call.shortcut, total=call.total, dbeta=call.bias_copy,
             statistics=statistics, running_mean=call.running_mean, running_var=call.running_var, counter=call.counter,
             partials=self.empty((scratch,), (1,), self.real) if scratch else None, tickets=self._tickets(scratch),
         )  # fmt: skip
         r_max, d_max = call.renorm or (1.0, 0.0)
         numbers = (float_bits(-1.0 if call.momentum is None else call.momentum), float_bits(r_max), float_bits(d_max))
-        return _Pass(self, arrays, self.flags, numbers)
+        return _Pass(self, arrays, self.flags if call.bias_copy is None else self.flags + _WANTS_DBETA, numbers)
 
     def start_backward(
         self, saved: Saved[Tensor], dy: Tensor, dx: Tensor, dweight: Tensor | None, dbias: Tensor | None,
@@ -210,6 +210,8 @@ class _Pass:
 
 
 class ChannelKernels(_Kernels):
+    copies_bias = True  # which spares a launch
+
     def __init__(self, job: Job, build: Build, sharing: Sharing, device: torch.device) -> None:
         super().__init__(job, build, device)
         view, tile = job.layout, build.forward

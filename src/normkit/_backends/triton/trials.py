@@ -64,6 +64,8 @@ def _passes(
     call.total = _unwritten(y, device) if job.writes_total else None
     statistics = torch.empty(statistics_bytes(job), dtype=torch.uint8, device=device)
     bits = torch.empty(size, dtype=torch.uint8, device=device) if job.keeps_bits else None
+    if kernels.copies_bias and job.recomputes_activation and call.bias is not None:
+        call.bias_copy = _unwritten(call.bias, device)
     alone: Callable[..., None] | None = (lambda *sums: None) if job.sync else None
     kernels.forward(call, y=y, statistics=statistics, bits=bits, updates=call.updates, exchange=alone)
     if call.updates:
@@ -81,6 +83,7 @@ def _passes(
         dx, dresidual = _unwritten(y, device), _unwritten(y, device) if job.writes_dresidual else None
         parameters = (call.weight, call.bias, call.slope)
         dweight, dbias, dslope = (None if t is None else _unwritten(t, device) for t in parameters)
+        call.bias = call.bias if call.bias_copy is None else call.bias_copy
         saved: Saved[Tensor] = Saved._make(saved_by(job, call, statistics, bits))
         gradients: dict[str, Any] = {
             "dx": dx,

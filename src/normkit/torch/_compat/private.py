@@ -294,10 +294,11 @@ def stop_watching_for_writes(tensor: Tensor) -> bool:
     return unwritten
 
 
-def call_backward_directly(function: Any) -> None:
-    """Skip the two wrappers that autograd puts around a function's backward, a microsecond a call."""
+def without_wrappers(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, for plain tensors outside `torch.func`. It saves microseconds in each pass."""
     with contextlib.suppress(AttributeError):
         function._backward_cls.apply = function.backward
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
 def running_node_number() -> int:

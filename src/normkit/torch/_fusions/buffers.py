@@ -53,7 +53,8 @@ def parameters_of(call: Call[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def dense(tensor: Tensor) -> Tensor:
-    return contiguous(tuple(tensor.shape), tensor.dtype, tensor.device).restored(tensor)
+    spec = spec_of(tensor) if tensor.is_contiguous() else contiguous(tuple(tensor.shape), tensor.dtype, tensor.device)
+    return spec.restored(tensor)
 
 
 def rows_of(x: Tensor) -> Tensor:

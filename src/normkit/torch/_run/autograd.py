@@ -117,7 +117,7 @@ class DifferentiablePlan(Plan, Step):
             Step.__init__(step)
         inputs = call.x, call.weight, call.bias, call.residual, call.slope, call.shortcut
         _pinned = _other_threads() and pin(*inputs)
-        outputs = Normalize.apply(*inputs, (step, call))
+        outputs = _normalize(*inputs, (step, call))
         if call.total is None:
             return outputs
         y, call.total = outputs
@@ -222,14 +222,16 @@ class Normalize(KernelFunction):
         ctx.step = plan
         # Only a CPU gains from writing what it has just read.
         in_place = call.norm.shifts_only and x.is_cpu
+        if call.copies_bias and plan.kernels.copies_bias and plan.job.recomputes_activation:
+            call.bias_copy = plan.empty(*plan.parameter[:3])
         y, statistics, bits = plan.forward(call, True, in_place)
         if in_place:
             ctx.mark_dirty(x)
         if call.copies_bias:
             # In here a copy costs no node in the graph.
-            ctx.bias, call.bias = bias, bias.clone()
+            ctx.bias, call.bias = bias, bias.clone() if call.bias_copy is None else call.bias_copy
         ctx.save_for_backward(*saved_by(plan.job, call, statistics, bits))
-        call.bias = bias
+        call.bias, call.bias_copy = bias, None
         if _active.saver is not None and (saver := recomputation.saver_in_charge()) is not None:
             plan.offer(saver, call, y, statistics)
         if call.total is None:
@@ -240,4 +242,4 @@ class Normalize(KernelFunction):
         return y, call.total
 
 
-private.call_backward_directly(Normalize)
+_normalize = private.without_wrappers(Normalize)

@@ -1,5 +1,6 @@
 """What a kernel needs of a tensor, and the ways to make sure of it."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +12,11 @@ from normkit._core.layout import dense_strides, same_memory_order
 
 _storage, _size, _offset = Tensor.untyped_storage, torch.UntypedStorage.nbytes, Tensor.storage_offset
 _nbytes = operator.attrgetter("nbytes")
+
+
+@functools.lru_cache(maxsize=1024)
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 1 + sum([(size - 1) * step for size, step in zip(shape, strides, strict=True)]) if all(shape) else 0
 
 
 class Spec(NamedTuple):
@@ -27,9 +33,11 @@ class Spec(NamedTuple):
 
     def restored(self, tensor: Tensor) -> Tensor:
         """A gradient or a saved tensor as the forward pass knew it: hooks may give it back in any form."""
-        check_memory([tensor], reaches([tensor]))
+        fits, offset = self.fits(tensor), _offset(tensor)
+        if not (fits and _size(_storage(tensor)) >= (offset + _span(self.shape, self.strides)) * self.dtype.itemsize):
+            check_memory([tensor], reaches([tensor]))
         # Bytes may stand for float64 values, which must be aligned.
-        if self.fits(tensor) and not (tensor.dtype == torch.uint8 and tensor.storage_offset() % 8):
+        if fits and not (offset % 8 and self.dtype is torch.uint8):
             return tensor
         changed = isinstance(tensor, torch.nn.Parameter) and (tensor.dtype, tensor.device) != (self.dtype, self.device)
         if changed or tensor.shape != self.shape:
@@ -53,8 +61,7 @@ def reaches(tensors: Sequence[Tensor]) -> list[int]:
     """For each, the bytes from its first element to the end of its last."""
     if all(map(Tensor.is_contiguous, tensors)):
         return list(map(_nbytes, tensors))
-    steps = [sum([(size - 1) * step for size, step in zip(t.shape, t.stride(), strict=True)]) for t in tensors]
-    return [(count + 1) * t.itemsize if t.numel() else 0 for count, t in zip(steps, tensors, strict=True)]
+    return [_span(t.shape, t.stride()) * t.itemsize for t in tensors]
 
 
 def check_memory(tensors: Sequence[Tensor], needed: list[int]) -> None:

@@ -62,7 +62,7 @@ class Call(NamedTuple):
     dy: Any
     dresidual: Any
     dgamma: Any
-    dbeta: Any
+    dbeta: Any  # or in the forward pass, a copy of beta
     dslope: Any
     partials: Any
     tickets: Any

@@ -7,7 +7,7 @@ span. A column is a channel, or with folded rows one of its copies. The first la
 import triton
 import triton.language as tl
 
-from normkit._backends.triton.kernels.call import HAS_BITS, WRITE, has, index, multiple, only_if, real
+from normkit._backends.triton.kernels.call import HAS_BITS, WANTS_DBETA, WRITE, has, index, multiple, only_if, real
 from normkit._backends.triton.kernels.elements import (
     Place,
     read,
@@ -176,8 +176,8 @@ def _channel_and_statistic(call, block, column, V: tl.constexpr):
 
 
 @triton.jit
-def _parameters(call, block, channel, valid, V: tl.constexpr):
-    return parameters(call, block * call.groups * call.members + channel if V.has_sets else channel, valid, V)
+def _parameter_of(call, block, channel, V: tl.constexpr):
+    return block * call.groups * call.members + channel if V.has_sets else channel
 
 
 @triton.jit
@@ -186,7 +186,7 @@ def _find_gradient_sums(call, block, split, start, end, first_channel, end_chann
     column, valid = _channel_tile(first_channel, end_channel, V)
     channel, statistic = _channel_and_statistic(call, block, column, V)
     centre, scale, shift = stored_standardizer(call, statistic, valid, V)
-    gamma, beta, leak = _parameters(call, block, channel, valid, V)
+    gamma, beta, leak = parameters(call, _parameter_of(call, block, channel, V), valid, V)
     z_scale, z_shift = with_affine(scale, shift, gamma, beta)
     plain = _along_positions(real(tl.full((V.positions,), 0, tl.int32), V), V) + tl.zeros_like(centre)
     products, leaks = plain, plain
@@ -223,8 +223,11 @@ def _write(call, block, start, end, first_channel, end_channel, V: tl.constexpr)
                 store_moments(call, statistic, own, mean, variance)
     else:
         centre, scale, shift = stored_standardizer(call, statistic, valid, V)
-    gamma, beta, leak = _parameters(call, block, channel, valid, V)
+    gamma, beta, leak = parameters(call, _parameter_of(call, block, channel, V), valid, V)
     z_scale, z_shift = with_affine(scale, shift, gamma, beta)
+    if V.has_beta and V.activation != "" and not (V.backward or V.uses_bits):
+        if has(call, WANTS_DBETA) & (start == 0):
+            tl.store(call.dbeta + _parameter_of(call, block, channel, V), beta, valid)
     slope, intercept = scale, scale
     if V.backward and not V.from_running:
         slope, intercept = gradient_line(

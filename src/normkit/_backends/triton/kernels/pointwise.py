@@ -39,14 +39,56 @@ class Output(NamedTuple):
     bits: Any
 
 
-# Planes of the float64 table, each with an entry for every output. The first two are the statistics.
+class Kept(NamedTuple):
+    """What `fold` and the kernels before it leave for the others, in one array."""
+
+    moments: Any  # float64: a row of `_store_sums` for each input
+    table: Any  # float64: planes with an entry for each output
+    weighted_covariance: Any  # float64, shaped like the weights
+    pivot: Any  # float32
+    line: Any  # float32: the norm's scales, then its shifts
+    folded: Any  # bfloat16: the weights, scaled
+
+
+class Mixing(NamedTuple):
+    """dx = dz · folded + x · matrices + constant, in one array."""
+
+    factors: Any  # float64: dx has (dz + x Wᵀ first + second) · folded
+    constant: Any  # float32
+    matrices: Any  # bfloat16: two, whose sum has 16 bits
+
+
+# Planes of the table. The first two are the statistics.
 MEAN, VARIANCE, SCALE = (tl.constexpr(plane) for plane in range(3))
-TABLE_PLANES = 3
 STEP = tl.constexpr(64)  # along the axis that the small algebra sums over
 FEW, SOME = tl.constexpr(16), tl.constexpr(32)  # the sides of a float64 tile
 _FAR_MEAN = tl.constexpr(8)  # standard deviations
 
-_kernel = triton.jit(do_not_specialize=["rows", "share", "eps", "slope"])
+_kernel = triton.jit(do_not_specialize=["rows", "share", "splits", "eps", "slope"])
+
+
+def kept_size(inputs: int, outputs: int) -> int:
+    """In float64 entries. Channels come in eights."""
+    return inputs * (inputs + 1) + 4 * outputs + inputs // 2 + outputs * inputs * 5 // 4
+
+
+def mixing_size(inputs: int, outputs: int) -> int:
+    return 2 * outputs + inputs // 2 + inputs * inputs // 2
+
+
+@triton.jit
+def _kept(array, V: tl.constexpr):
+    table = array + V.inputs * (V.inputs + 1)
+    weighted_covariance = table + 3 * V.outputs
+    pivot = (weighted_covariance + V.outputs * V.inputs).to(tl.pointer_type(tl.float32))
+    folded = (pivot + (V.inputs + 2 * V.outputs)).to(tl.pointer_type(tl.bfloat16))
+    return Kept(array, table, weighted_covariance, pivot, pivot + V.inputs, folded)
+
+
+@triton.jit
+def _mixing(array, V: tl.constexpr):
+    constant = (array + 2 * V.outputs).to(tl.pointer_type(tl.float32))
+    return Mixing(array, constant, (constant + V.inputs).to(tl.pointer_type(tl.bfloat16)))
 
 
 @triton.jit
@@ -107,14 +149,14 @@ def _centred(inputs, pivots, V: tl.constexpr):
 
 
 @triton.jit
-def _convolution(pivot, weight, line, first, V: tl.constexpr):
+def _convolution(kept, weight, first, V: tl.constexpr):
     """For a tile's outputs: the pivots, the weights, and the norm's scale and shift."""
     channel, column = first + tl.arange(0, V.columns)[None, :], tl.arange(0, V.depth)
     pivots, weights = (
-        _part(pivot, 0, column[None, :], 1, V.inputs),
+        _part(kept.pivot, 0, column[None, :], 1, V.inputs),
         _part(weight, channel, column[:, None], V.outputs, V.inputs),
     )
-    return pivots, weights, _entries(line, 0, channel, V), _entries(line, 1, channel, V)
+    return pivots, weights, _entries(kept.line, 0, channel, V), _entries(kept.line, 1, channel, V)
 
 
 @triton.jit
@@ -131,7 +173,7 @@ def _distances(x, pivot, row, end, column, V: tl.constexpr):
 
 
 @_kernel
-def find_pivot(x, pivot, rows: tl.int64, V: tl.constexpr):
+def find_pivot(x, kept, rows: tl.int64, V: tl.constexpr):
     """0, unless a channel lies so far from 0 that subtracting its mean in bfloat16 is exact."""
     column = tl.program_id(0) * FEW + tl.arange(0, FEW)
     row = tl.arange(0, STEP).to(tl.int64) * rows.to(tl.int64) // (STEP + 3)  # off the images' own period
@@ -139,7 +181,7 @@ def find_pivot(x, pivot, rows: tl.int64, V: tl.constexpr):
     mean = tl.sum(sample, 0) / STEP
     variance = tl.sum((sample - mean[None, :]) * (sample - mean[None, :]), 0) / STEP
     far = mean * mean > variance * _FAR_MEAN * _FAR_MEAN
-    tl.store(pivot + column, tl.where(far, mean.to(tl.bfloat16).to(tl.float32), 0), column < V.inputs)
+    tl.store(_kept(kept, V).pivot + column, tl.where(far, mean.to(tl.bfloat16).to(tl.float32), 0), column < V.inputs)
 
 
 @triton.jit
@@ -147,8 +189,8 @@ def _store_sums(partials, split, first, products, plain, CHANNELS: tl.constexpr,
     """A row for each channel: its products with every input, then its plain sum."""
     channel, column = first + tl.arange(0, V.columns)[:, None], tl.arange(0, V.depth)[None, :]
     own = partials + split * CHANNELS * (V.inputs + 1) + channel * (V.inputs + 1)
-    tl.store(own + column, products.to(tl.float64), (channel < CHANNELS) & (column < V.inputs))
-    tl.store(own + V.inputs, tl.sum(plain, 0)[:, None].to(tl.float64), channel < CHANNELS)
+    tl.store(own + column, products, (channel < CHANNELS) & (column < V.inputs))
+    tl.store(own + V.inputs, tl.sum(plain, 0)[:, None], channel < CHANNELS)
 
 
 @triton.jit
@@ -161,8 +203,9 @@ def _share_of(rows, share, CHANNELS: tl.constexpr, V: tl.constexpr):
 
 
 @_kernel
-def find_moments(x, pivot, partials, rows: tl.int64, share: tl.int64, V: tl.constexpr):
+def find_moments(x, kept, partials, rows: tl.int64, share: tl.int64, V: tl.constexpr):
     split, start, end, first = _share_of(rows, share, V.inputs, V)
+    pivot = _kept(kept, V).pivot
     products, plain = tl.full((V.columns, V.depth), 0, tl.float32), tl.full((V.rows, V.columns), 0, tl.float32)
     for top in tl.range(start, end, V.rows, num_stages=V.stages):
         row = top + tl.arange(0, V.rows)[:, None]
@@ -174,6 +217,19 @@ def find_moments(x, pivot, partials, rows: tl.int64, share: tl.int64, V: tl.cons
         products = _dot(tl.trans(left), right, products, V)
         plain += left.to(tl.float32)
     _store_sums(partials, split, first, products, plain, V.inputs, V)
+
+
+@_kernel
+def add_partials(partials, sums, splits: tl.int64, V: tl.constexpr):
+    """In float64, and in a fixed order. Each split has a row for each of `V.outputs` channels."""
+    SIZE: tl.constexpr = V.outputs * (V.inputs + 1)
+    entry = tl.program_id(0) * V.columns + tl.arange(0, V.columns)
+    total = tl.full((V.rows, V.columns), 0, tl.float64)
+    for top in tl.range(0, splits.to(tl.int32), V.rows, num_stages=V.stages):
+        split = top + tl.arange(0, V.rows)[:, None]
+        present = (split < splits.to(tl.int32)) & (entry < SIZE)[None, :]
+        total += tl.load(partials + split * SIZE + entry[None, :], present, 0.0).to(tl.float64)
+    tl.store(sums + entry, tl.sum(total, 0), entry < SIZE)
 
 
 @triton.jit
@@ -188,11 +244,8 @@ def _mean(moments, pivot, k, rows, V: tl.constexpr):
 
 
 @_kernel
-def fold(
-    moments, pivot, weight, gamma, beta, table, line, weighted_covariance, folded,
-    rows: tl.int64, eps: tl.int64, V: tl.constexpr,
-):  # fmt: skip
-    """`line` has the norm's scale and shift in float32."""
+def fold(kept, weight, gamma, beta, rows: tl.int64, eps: tl.int64, V: tl.constexpr):
+    moments, table, weighted_covariance, pivot, line, folded = _kept(kept, V)
     channel = tl.program_id(0) * FEW + tl.arange(0, FEW)[:, None]
     variance = tl.zeros((FEW, 1), tl.float64)
     mean, centred_mean = variance, variance
@@ -225,10 +278,10 @@ def fold(
 
 @_kernel
 def write_outputs(
-    x, pivot, weight, line, out, residual, bits, rows: tl.int64, share: tl.int64, slope: tl.int64, V: tl.constexpr
+    x, kept, weight, out, residual, bits, rows: tl.int64, share: tl.int64, slope: tl.int64, V: tl.constexpr
 ):
     _split, start, end, first = _share_of(rows, share, V.outputs, V)
-    convolution = _convolution(pivot, weight, line, first, V)
+    convolution = _convolution(_kept(kept, V), weight, first, V)
     for top in tl.range(start, end, V.rows, num_stages=V.stages):
         row = top + tl.arange(0, V.rows)[:, None]
         z = _normalized(_inputs(x, row, end, tl.arange(0, V.depth)[None, :], V), convolution, V)
@@ -240,11 +293,11 @@ def write_outputs(
 
 @_kernel
 def find_gradient_sums(
-    x, pivot, weight, line, dy, bits, dz, partials, rows: tl.int64, share: tl.int64, slope: tl.int64, V: tl.constexpr
+    x, kept, weight, dy, bits, dz, partials, rows: tl.int64, share: tl.int64, slope: tl.int64, V: tl.constexpr
 ):
     split, start, end, first = _share_of(rows, share, V.outputs, V)
     products, plain = tl.full((V.columns, V.depth), 0, tl.float32), tl.full((V.rows, V.columns), 0, tl.float32)
-    convolution = _convolution(pivot, weight, line, first, V)
+    convolution = _convolution(_kept(kept, V), weight, first, V)
     for top in tl.range(start, end, V.rows, num_stages=V.stages):
         row = top + tl.arange(0, V.rows)[:, None]
         place, inputs = _place(row, end, first, V), _inputs(x, row, end, tl.arange(0, V.depth)[None, :], V)
@@ -265,10 +318,10 @@ def _centred_products(sums, mean, channel, k, dbeta, V: tl.constexpr):
 
 @_kernel
 def write_parameter_gradients(
-    sums, moments, pivot, weight, table, weighted_covariance, dweight, dgamma, dbeta, factors,
-    rows: tl.int64, eps: tl.int64, V: tl.constexpr,
-):  # fmt: skip
-    """Also leaves two planes of `factors`: dx has (dz + x Wᵀ first + second) · folded."""
+    sums, kept, weight, dweight, dgamma, dbeta, mixing, rows: tl.int64, eps: tl.int64, V: tl.constexpr
+):
+    moments, table, weighted_covariance, pivot, _line, _folded = _kept(kept, V)
+    factors = _mixing(mixing, V).factors
     channel = tl.program_id(0) * FEW + tl.arange(0, FEW)[:, None]
     plain, weighted = _part(sums, channel, V.inputs, V.outputs, V.inputs + 1), tl.zeros((FEW, 1), tl.float64)
     for start in range(0, V.inputs, STEP):
@@ -291,8 +344,9 @@ def write_parameter_gradients(
 
 
 @triton.jit
-def find_mixing(weight, folded, factors, mixing, constant, V: tl.constexpr):
-    """dx = dz · folded + x · mixing + constant. Mixing is a sum of two matrices, for 16 bits of it."""
+def find_mixing(weight, kept, mixing, V: tl.constexpr):
+    factors, constant, matrices = _mixing(mixing, V)
+    folded = _kept(kept, V).folded
     program, across = tl.program_id(0), tl.cdiv(V.inputs, SOME)
     j, k = program // across * SOME + tl.arange(0, SOME)[:, None], program % across * SOME + tl.arange(0, SOME)[None, :]
     total, plain = tl.zeros((SOME, SOME), tl.float64), tl.zeros((1, SOME), tl.float64)
@@ -305,15 +359,17 @@ def find_mixing(weight, folded, factors, mixing, constant, V: tl.constexpr):
         total += _small_dot(left, right)
         plain += tl.sum(right * _entries(factors, 1, channel[:, None], V), 0, keep_dims=True)
     high = _double(total.to(tl.float32).to(tl.bfloat16))
-    _store_part(mixing, j, k, high, V.inputs, V.inputs)
-    _store_part(mixing + V.inputs * V.inputs, j, k, total - high, V.inputs, V.inputs)
+    _store_part(matrices, j, k, high, V.inputs, V.inputs)
+    _store_part(matrices + V.inputs * V.inputs, j, k, total - high, V.inputs, V.inputs)
     tl.store(constant + k, plain.to(tl.float32), only_if(program < across, k < V.inputs))
 
 
 @_kernel
-def write_input_gradient(x, dy, bits, folded, mixing, constant, dx, rows: tl.int64, slope: tl.int64, V: tl.constexpr):
+def write_input_gradient(x, dy, bits, kept, mixing, dx, rows: tl.int64, slope: tl.int64, V: tl.constexpr):
     """Where dz was written, it comes as dy, and the variant has no activation."""
     PIECE: tl.constexpr = min(V.depth, V.columns)
+    _factors, constant, matrices = _mixing(mixing, V)
+    folded = _kept(kept, V).folded
     row, end = index(tl.program_id(0), V) * V.rows + tl.arange(0, V.rows)[:, None], index(rows, V)
     column, total = tl.arange(0, V.depth)[None, :], tl.full((V.rows, V.depth), 0, tl.float32)
     for first in tl.range(0, V.outputs, V.columns, num_stages=V.stages):
@@ -327,7 +383,7 @@ def write_input_gradient(x, dy, bits, folded, mixing, constant, dx, rows: tl.int
         total = _dot(gradient, weights, total, V)
     PIECES: tl.constexpr = (V.inputs + PIECE - 1) // PIECE
     for piece in tl.range(0, 2 * PIECES, num_stages=V.stages):
-        j, matrix = piece % PIECES * PIECE + tl.arange(0, PIECE), mixing + piece // PIECES * V.inputs * V.inputs
+        j, matrix = piece % PIECES * PIECE + tl.arange(0, PIECE), matrices + piece // PIECES * V.inputs * V.inputs
         weights = _part(matrix, j[:, None], column, V.inputs, V.inputs)
         total = _dot(_inputs(x, row, end, j[None, :], V), weights, total, V)
     total += _part(constant, 0, column, 1, V.inputs)
