@@ -1,7 +1,7 @@
 """Runs the stages, most telling first. Each result is written as it comes, so a run that is cut short still counts.
 
-It leaves `cards.json`, for `src/normkit/_backends/triton`, and `performance.md`, for the performance page. The
-figures are those of the constants that it started with, so run `models layers` again once new ones are in place.
+It leaves `cards.json`, for `src/normkit/_backends/triton`, and `performance.md`, for the performance page. Named
+stages run in the order given, each with the constants chosen so far: `sweep products joint models` tunes, then measures.
 """
 
 import argparse
@@ -95,7 +95,7 @@ def main() -> int:
 
     options.out.mkdir(parents=True, exist_ok=True)
     torch.backends.cudnn.benchmark = True
-    stages = [stage for stage in STAGES if stage in (options.stages or STAGES) or stage == "smoke"]
+    stages = list(dict.fromkeys(["smoke", *(options.stages or STAGES)]))
     seconds = {stage: limit * options.patience for stage, limit in STAGES.items()}
     measured, ahead = _jobs(options.out, seconds)
     results: dict[str, Any] = {"environment": environment(card.DEVICE) | {"triton": card.runtime.VERSION}}
@@ -121,6 +121,7 @@ def main() -> int:
             json.dumps({"environment": results["environment"], stage: found}, indent=1)
         )
         publish.write(results, options.out)
+        card.use(publish.cards(results))
 
     run("smoke")
     if failures:

@@ -60,16 +60,17 @@ def warm(job: Callable[[], object]) -> bool:
     return True
 
 
+def use(cards: dict[str, Any]) -> None:
+    """In place of `cards.json`. Only a change of constants needs new plans."""
+    before, tuning.CARDS = tuning.tuning_for(DEVICE), cards
+    if tuning.tuning_for(DEVICE) != before:
+        cache.plans.clear()
+        triton.backend.cache_clear()
+
+
 @contextlib.contextmanager
 def tuned(entry: dict[str, dict[str, Any]]) -> Iterator[None]:
-    """Runs with more in this card's entry of `cards.json`. Only a change of constants needs new plans."""
-
-    def use(cards: dict[str, Any]) -> None:
-        tuning.CARDS = cards
-        if entry.get("tuning"):
-            cache.plans.clear()
-            triton.backend.cache_clear()
-
+    """Runs with more in this card's entry."""
     before = tuning.CARDS
     cards = copy.deepcopy(before)
     for part, values in entry.items():

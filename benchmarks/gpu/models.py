@@ -132,14 +132,14 @@ def profile(case: Case) -> dict[str, Any]:
 
 
 def _with_limits(step: str, case: Case) -> dict[str, Callable[[], object]]:
-    model, x = _original(case)
-    run = _step(case, nk.convert(model), model, x)
+    original, x = _original(case)
 
-    def limited(limits: dict[str, tuple[int, ...]]) -> None:
-        with card.tuned({"joint": {step: limits}}):
-            run()
+    def limited(limits: dict[str, tuple[int, ...]]) -> Callable[[], object]:
+        model = nk.convert(copy.deepcopy(original))  # its own, as blocks remember their steps
+        run = _step(case, model, model, x)
+        return lambda: card.tuned({"joint": {step: limits}})(run)()
 
-    return {str(place): lambda limits=limits: limited(limits) for place, limits in enumerate(JOINT[step][1])}
+    return {str(place): limited(limits) for place, limits in enumerate(JOINT[step][1])}
 
 
 def warm_joint(step: str, case: Case) -> None:
