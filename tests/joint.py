@@ -114,12 +114,12 @@ def errors(model, inputs, device, dtype, mixed=False):
     autocast = dtype if mixed else None
     model = model.to(torch.float32 if mixed else dtype).to(memory_format=torch.channels_last)
     inputs = [last(tensor.to(dtype)) for tensor in inputs]
-    exact = outcome(copy.deepcopy(model).double(), [tensor.double() for tensor in inputs])
+    exact = outcome(copy.deepcopy(model).to(device).double(), [tensor.to(device).double() for tensor in inputs])
 
     def error(prepare, layout):
         copied = prepare(copy.deepcopy(model).to(device, memory_format=layout))
         found = outcome(copied, [t.to(device).contiguous(memory_format=layout) for t in inputs], autocast=autocast)
-        return {name: float((found[name].cpu() - exact[name]).norm()) for name in exact}
+        return {name: float((found[name] - exact[name]).norm()) for name in exact}
 
     ours = error(nk.convert, torch.channels_last)
     theirs = [error(lambda model: model, layout) for layout in (torch.channels_last, torch.contiguous_format)]

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import joint
 import pytest
 import torch
+from models import pair
 from oracle import Problem, assert_near, check, random_problem, run_torch
 from torch import nn
 
@@ -189,6 +190,49 @@ def test_past_32_bit_offsets_and_16_bit_grids(shape, kind):
         assert_near(actual, wanted, 2e-2)
 
 
+def normalized(norm, activation=nn.SiLU):
+    return nn.Sequential(norm, activation())
+
+
+AT_FULL_SIZE = {
+    "bottleneck": (lambda: joint.Tail(64, 256), [(64, 64, 56, 56), (64, 256, 56, 56)]),
+    "shortcut": (lambda: joint.Tail(128, 512, nn.Identity), [(128, 128, 28, 28)]),
+    "deep bottleneck": (lambda: joint.Tail(256, 1024), [(256, 256, 14, 14), (256, 1024, 14, 14)]),
+    "expansion": (lambda: joint.Tail(16, 96, nn.ReLU6), [(64, 16, 112, 112)]),
+    "smooth expansion": (lambda: joint.Tail(24, 144, nn.SiLU), [(128, 24, 56, 56)]),
+    "stem": (lambda: joint.stem(64), [(64, 64, 112, 112)]),
+    "batch": (lambda: normalized(nn.BatchNorm2d(64)), [(256, 64, 56, 56)]),
+    "folded batch": (lambda: normalized(nn.BatchNorm2d(24)), [(256, 24, 56, 56)]),
+    "small maps": (lambda: normalized(nn.BatchNorm2d(2048)), [(256, 2048, 7, 7)]),
+    "group": (lambda: normalized(nn.GroupNorm(32, 128)), [(2, 128, 256, 256)]),
+    "layer": (lambda: normalized(nn.LayerNorm(768)), [(1, 64, 197, 768)]),
+}
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", AT_FULL_SIZE)
+@pytest.mark.parametrize("case", ["usual", "large mean"])
+def test_error_at_full_size_is_at_most_twice_pytorchs(name, case, monkeypatch, poisoned_memory):
+    """With the card's own tiles, as many programs as it runs, and sums as long as they get."""
+    cards, (build, shapes) = joint.triton_tuning.CARDS, AT_FULL_SIZE[name]
+    joint.allow_everywhere(monkeypatch)
+    monkeypatch.setattr(joint.triton_tuning, "CARDS", {card: entry | {"joint": {}} for card, entry in cards.items()})
+    model, (x, *others) = build(), [torch.randn(shape, device="cuda") for shape in shapes]
+    found = joint.errors(model, [joint.hard_case(case, model, x), *others], "cuda", torch.bfloat16)
+    assert all(ours <= 2 * theirs for ours, theirs in found.values()), found
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm2d, functools.partial(nn.GroupNorm, 2)])
+@pytest.mark.parametrize("training", [True, False])
+def test_beta_may_be_overwritten_between_the_passes(kind, training, triton_device, poisoned_memory):
+    x, found = torch.randn(3, 6, 4, 4, device=triton_device, requires_grad=True), []
+    for model in pair(normalized(kind(6), nn.ReLU)):
+        y = model.to(triton_device, torch.float32).train(training)(x)
+        model[0].bias.detach().add_(5)
+        found.append(torch.autograd.grad(y, [x, *model.parameters()], x.detach().cos()))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
 def training_step(layer, x):
     y = layer(x, activation="relu")
     return y.detach(), *torch.autograd.grad(y.square().sum(), (x, layer.weight))
@@ -294,9 +338,26 @@ def test_every_stage_of_make_gpu_can_be_rehearsed(tmp_path):
     root = Path(__file__).parents[1]
     command = ["make", "gpu", f"PYTHON={sys.executable}", f"OUT={tmp_path}", "ARGS=--rehearse --patience 3"]
     assert "compiled 4 of 4 ahead" in subprocess.check_output(command, cwd=root, text=True)
-    for stage in ("smoke", "tests", "models", "layers", "sweep", "joint", "start", "huge"):
+    for stage in (
+        "smoke",
+        "tests",
+        "models",
+        "layers",
+        "sweep",
+        "products",
+        "joint",
+        "training",
+        "profiles",
+        "start",
+        "huge",
+    ):
         assert not any(
             "error" in found for found in json.loads((tmp_path / f"{stage}.json").read_text())[stage].values()
         )
-    assert set(json.loads((tmp_path / "cards.json").read_text())["interpreter"]) == {"measured on", "tuning", "joint"}
+    assert set(json.loads((tmp_path / "cards.json").read_text())["interpreter"]) == {
+        "measured on",
+        "tuning",
+        "products",
+        "joint",
+    }
     assert "resnet50, batch 256" in (tmp_path / "performance.md").read_text()

@@ -1,7 +1,7 @@
 """Runs the stages, most telling first. Each result is written as it comes, so a run that is cut short still counts.
 
 It leaves `cards.json`, for `src/normkit/_backends/triton`, and `performance.md`, for the performance page. Named
-stages run in the order given, each with the constants chosen so far: `sweep products joint models` tunes, then measures.
+stages run in the order given, each with the constants chosen so far: `sweep joint models` tunes, then measures.
 """
 
 import argparse
@@ -28,6 +28,7 @@ STAGES = {
     "sweep": 30,
     "products": 30,
     "joint": 35,
+    "training": 30,
     "profiles": 20,
     "start": 30,
     "huge": 40,
@@ -37,7 +38,7 @@ _LONGEST_COMPILING = 150
 
 def _jobs(out: Path, seconds: dict[str, float]) -> tuple[dict[str, dict[str, Callable[[], Any]]], dict[str, list[Any]]]:
     """For each stage: what it measures, by name, and what can be compiled for it beforehand."""
-    from gpu import checks, launches, models, products
+    from gpu import checks, launches, models, products, training
 
     job = functools.partial
     measured = {
@@ -52,6 +53,7 @@ def _jobs(out: Path, seconds: dict[str, float]) -> tuple[dict[str, dict[str, Cal
         "sweep": {family: job(launches.sweep, family) for family in launches.CHOICES},
         "products": {str(depth): job(products.sweep, depth) for depth in products.DEPTHS},
         "joint": {step: job(models.measure_joint, step) for step in models.JOINT},
+        "training": {str(dtype).removeprefix("torch."): job(training.compare, dtype) for dtype in training.DTYPES},
         "profiles": {case.name: job(models.profile, case) for case in models.CASES},
         "start": {"first step": models.first_step},
         "huge": {"tests": job(checks.huge, out, seconds["huge"])},

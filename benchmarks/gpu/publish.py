@@ -93,6 +93,11 @@ def page(results: dict[str, Any]) -> str:
         for step, found in _measured(results, "joint").items()
     ]
     parts += _table(rows, "Joint step", "Gain", "On")
+    rows = [
+        (dtype, *(f"{found[name]['accuracy']:.1%}" for name in ("normkit", "eager")))
+        for dtype, found in _measured(results, "training").items()
+    ]
+    parts += _table(rows, "ResNet-50 on digits", "Test accuracy: converted", "PyTorch")
     for found in _measured(results, "start").values():
         parts.append(
             f"ResNet-50's first step takes {found['cold']:.1f} s on an empty cache, "
