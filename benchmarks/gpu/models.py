@@ -16,6 +16,7 @@ from torch import nn
 import normkit.torch as nk
 from gpu import card
 from normkit._cli.timing import race
+from normkit._core.backend import Limit
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
@@ -48,10 +49,25 @@ CASES = [
 
 _MB = 1 << 20
 _HALVES = ("bfloat16", "float16")
+
+
+def _in_both_layouts(size: int) -> Limit:
+    return Limit(size * _MB, least_bytes_first=size * _MB)
+
+
 # For each joint step: the models that it concerns, and the limits to choose from. The first turns it off.
 JOINT: dict[str, tuple[list[Case], list[dict[str, tuple[int, ...]]]]] = {
     "covariance": (CASES[:3], [{}, *({"bfloat16": (size * _MB, 256)} for size in (48, 128))]),
-    "pooling": (CASES[:3:2], [{}, *(dict.fromkeys(_HALVES, (size * _MB,)) for size in (64, 128))]),
+    "pooling": (
+        [CASES[0], CASES[2], CASES[5]],
+        [
+            {},
+            *(
+                dict.fromkeys(_HALVES, limit)
+                for limit in (Limit(128 * _MB), _in_both_layouts(128), _in_both_layouts(64))
+            ),
+        ],
+    ),
     "branch sum": (CASES[:3:2], [{}, *(dict.fromkeys(_HALVES, (size * _MB,)) for size in (48, 128))]),
     "scaled weights": (
         [Case("resnet50", batch, mode="frozen") for batch in (256, 64)],

@@ -19,7 +19,7 @@ from normkit._backends.triton.tiling import Tile, ceil, fold_of, unit_of
 from normkit._core.call import Call, Job, Saved
 from normkit.torch._compat import private
 
-_WRITE, _FINISH = arguments.WRITE.value, arguments.FINISH.value
+_WRITE, _FINISH, _HAS_BITS = arguments.WRITE.value, arguments.FINISH.value, arguments.HAS_BITS.value
 _WANTS_DGAMMA, _WANTS_DBETA = arguments.WANTS_DGAMMA.value, arguments.WANTS_DBETA.value
 _WANTS_DSLOPE, _HAS_DTOTAL = arguments.WANTS_DSLOPE.value, arguments.HAS_DTOTAL.value
 _UNTILED_STEPS = ("publish", "finish", "rows_finish")
@@ -72,6 +72,11 @@ class Sharing(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def float_bits(number: float, dtype: torch.dtype = torch.float64) -> int:
     return int(np.float64(number).view(np.int64) if dtype == torch.float64 else np.float32(number).view(np.int32))
+
+
+@functools.lru_cache(maxsize=256)
+def _numbers(momentum: float | None, renorm: tuple[float, float] | None) -> tuple[int, ...]:
+    return tuple(map(float_bits, (-1.0 if momentum is None else momentum, *(renorm or (1.0, 0.0)))))
 
 
 def statistics_bytes(job: Job) -> int:
@@ -168,9 +173,8 @@ class _Kernels:
             statistics=statistics, running_mean=call.running_mean, running_var=call.running_var, counter=call.counter,
             partials=self.empty((scratch,), (1,), self.real) if scratch else None, tickets=self._tickets(scratch),
         )  # fmt: skip
-        r_max, d_max = call.renorm or (1.0, 0.0)
-        numbers = (float_bits(-1.0 if call.momentum is None else call.momentum), float_bits(r_max), float_bits(d_max))
-        return _Pass(self, arrays, self.flags if call.bias_copy is None else self.flags + _WANTS_DBETA, numbers)
+        flags = self.flags if call.bias_copy is None else self.flags + _WANTS_DBETA
+        return _Pass(self, arrays, flags, _numbers(call.momentum, call.renorm))
 
     def start_backward(
         self, saved: Saved[Tensor], dy: Tensor, dx: Tensor, dweight: Tensor | None, dbias: Tensor | None,
@@ -194,13 +198,8 @@ class _Pass:
     """The arguments that the launches of one pass share."""
 
     def __init__(self, kernels: _Kernels, arrays: Arrays, flags: int, numbers: tuple[int, ...]) -> None:
-        self.kernels, self.partials, self.backward, self.numbers = (
-            kernels,
-            arrays.partials,
-            arrays.dy is not None,
-            numbers,
-        )
-        self.flags = flags + (0 if arrays.bits is None else arguments.HAS_BITS.value)
+        self.kernels, self.partials, self.numbers = kernels, arrays.partials, numbers
+        self.backward, self.flags = arrays.dy is not None, flags if arrays.bits is None else flags + _HAS_BITS
         self.arrays, self.addresses = runtime.aligned(arrays, Arrays._fields, exempt=arguments.WRITTEN_STATE)
 
     def run(self, step: str, programs: int, steps: int = 0) -> None:

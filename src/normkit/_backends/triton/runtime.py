@@ -38,8 +38,9 @@ def _on(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def _current_stream(device: torch.device) -> int:
-    return private.current_gpu_stream(device.index) if device.type == "cuda" else 0
+def _gpu_of(device: torch.device) -> int | None:
+    """None in the interpreter. Asking a device for its type is slow."""
+    return device.index if device.type == "cuda" else None
 
 
 class Tickets:
@@ -50,7 +51,7 @@ class Tickets:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.gpu = device, _gpu_of(device)
         self.by_stream: dict[int, Tensor] = {}
         with torch.inference_mode(False):
             self.free = list(torch.zeros(_STREAM_SLOTS, _SHARED_TICKETS, dtype=torch.int32, device=device))
@@ -58,8 +59,9 @@ class Tickets:
             torch.cuda.current_stream(device).synchronize()  # other streams must find them zeroed
 
     def current(self, count: int) -> Tensor:
-        if count <= _SHARED_TICKETS and not capturing(self.device):
-            stream = _current_stream(self.device)
+        gpu = self.gpu
+        if count <= _SHARED_TICKETS and (gpu is None or not torch.cuda.is_current_stream_capturing()):
+            stream = 0 if gpu is None else private.current_gpu_stream(gpu)
             if stream in self.by_stream:
                 return self.by_stream[stream]
             if self.free:
@@ -106,6 +108,7 @@ class Kernel:
     ) -> None:  # fmt: skip
         self.function, self.constants, self.device, self.dtypes = function, constants, device, dtypes
         self.options = {"num_warps": warps, "maxnreg": min(most_registers, 2048 // warps), "enable_fp_fusion": True}
+        self.gpu = _gpu_of(device)
         self.compiled: Any = None
 
     def compile(self) -> Any:
@@ -121,16 +124,18 @@ class Kernel:
     def launch(
         self, programs: int, arrays: Sequence[Tensor | None], addresses: Sequence[int], integers: Sequence[int]
     ) -> None:
-        compiled, device = self.compiled, self.device
+        compiled, gpu = self.compiled, self.gpu
         if _rehearsal.kernels is not None:
             _rehearsal.kernels.add(self)
-        elif device.type == "cuda" and private.current_gpu() != device.index:
-            with _on(device):
+        elif gpu is not None and private.current_gpu() != gpu:
+            with _on(self.device):
                 self.launch(programs, arrays, addresses, integers)
         elif compiled is not None and Kernel.direct:
             try:
-                header = (programs, 1, 1, _current_stream(device), compiled.function, compiled.packed_metadata)
-                compiled.run(*header, None, None, None, *addresses, *integers, *self.constants)
+                compiled.run(
+                    programs, 1, 1, 0 if gpu is None else private.current_gpu_stream(gpu), compiled.function,
+                    compiled.packed_metadata, None, None, None, *addresses, *integers, *self.constants,
+                )  # fmt: skip
             except (TypeError, AttributeError) as error:  # raised while reading the arguments, so nothing has run
                 Kernel.direct = False
                 warn_once(
@@ -139,7 +144,7 @@ class Kernel:
                 self.launch(programs, arrays, addresses, integers)
         else:
             present = [
-                torch.empty(0, dtype=dtype, device=device) if array is None else array
+                torch.empty(0, dtype=dtype, device=self.device) if array is None else array
                 for array, dtype in zip(arrays, self.dtypes, strict=True)
             ]
             self.function[(programs,)](*present, *integers, *self.constants, **{} if INTERPRETED else self.options)

@@ -58,11 +58,11 @@ def run(site: Site, x: Tensor) -> Tensor | None:
         return in_graph(site, x, square)
     if not x.is_contiguous():
         return _eagerly(site, x, square)
-    y = _eagerly(site, Transposed.apply(x, False), square)
-    return None if y is None else Transposed.apply(y, True)
+    y = _eagerly(site, ChangeLayout.apply(x, False), square)
+    return None if y is None else ChangeLayout.apply(y, True)
 
 
-class Transposed(torch.autograd.Function):
+class ChangeLayout(torch.autograd.Function):
     """To the other layout, and its gradient back. PyTorch's pooling in channels first takes far longer than both."""
 
     @staticmethod
@@ -72,7 +72,7 @@ class Transposed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return Transposed.apply(dy, not ctx.to_first) if private.have_storage(dy) else dy, None
+        return ChangeLayout.apply(dy, not ctx.to_first) if private.have_storage(dy) else dy, None
 
 
 def _eagerly(site: Site, x: Tensor, square: Sequence[int]) -> Tensor | None:
