@@ -169,7 +169,7 @@ def joint_step(model, shapes):
 def first_step(batch):
     """Plans, compiles and makes the trials' expected values. Nothing is launched, and convolutions only allocate."""
 
-    def allocate(convolution, x):
+    def allocate(convolution, x, weight, bias):
         size = [extent // stride for extent, stride in zip(x.shape[2:], convolution.stride, strict=True)]
         return torch.empty(len(x), *size, convolution.out_channels, dtype=BF16).permute(0, 3, 1, 2).requires_grad_()
 
@@ -178,7 +178,8 @@ def first_step(batch):
 
     real_launch, runtime.Kernel.launch = runtime.Kernel.launch, launch
     runtime.Kernel.load = lambda kernel, compiled: setattr(kernel, "compiled", compiled)
-    nn.Conv2d.forward, trials._mismatch, verdicts.ENABLED = allocate, lambda *results, **tolerance: None, True
+    nn.Conv2d._conv_forward = allocate  # with another forward, it would take no joint step
+    trials._mismatch, verdicts.ENABLED = lambda *results, **tolerance: None, True
     resnet = nk.convert(torchvision.models.resnet50()).bfloat16()
     resnet.avgpool = resnet.fc = nn.Identity()
     x = torch.empty(batch, 224, 224, 3, dtype=BF16).permute(0, 3, 1, 2)

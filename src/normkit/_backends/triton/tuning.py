@@ -59,13 +59,13 @@ PRODUCTS = {
         Product(128, 32, 4, 3, 4), Product(64, 64, 4, 3, 4), Product(64, 64, 4, 3, 4), Product(128, 64, 4, 3, 3)
     ),
     64: Products(
-        Product(64, 64, 4, 3, 4), Product(64, 64, 4, 3, 4), Product(64, 64, 4, 3, 3), Product(128, 64, 8, 3, 2)
+        Product(64, 64, 4, 3, 4), Product(64, 64, 4, 3, 4), Product(64, 64, 4, 3, 2), Product(128, 64, 8, 3, 2)
     ),
     128: Products(
         Product(64, 64, 4, 3, 2), Product(64, 128, 8, 2, 2), Product(64, 64, 4, 3, 2), Product(128, 64, 8, 3, 2)
     ),
     256: Products(
-        Product(32, 64, 4, 3, 2), Product(32, 64, 4, 3, 2), Product(32, 64, 4, 3, 2), Product(64, 32, 8, 3, 2)
+        Product(32, 64, 4, 3, 2), Product(32, 64, 4, 3, 2), Product(32, 64, 4, 3, 2), Product(64, 32, 8, 3, 1)
     ),
 }
 CARDS: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("cards.json").read_text("utf-8"))
