@@ -43,9 +43,10 @@ def is_fused(model):
     return any(row.fused for row in nk.explain(model))
 
 
-def test_accelerate_mixed_precision_and_unwrapping():
-    from accelerate import Accelerator
+def test_accelerate_mixed_precision_and_unwrapping(monkeypatch):
+    from accelerate import Accelerator, state
 
+    monkeypatch.setattr(state.AcceleratorState, "_shared_state", {})  # an earlier Trainer leaves its precision there
     accelerator, x, found = Accelerator(cpu=True, mixed_precision="bf16"), images().float(), []
     converted, original = (model.float() for model in pair(Block()))
     for model in (converted, original):

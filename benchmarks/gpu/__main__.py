@@ -29,7 +29,7 @@ STAGES = {
     "products": 30,
     "joint": 35,
     "training": 30,
-    "profiles": 20,
+    "profiles": 45,
     "start": 30,
     "huge": 40,
 }
