@@ -50,22 +50,37 @@ class Products(NamedTuple):
     write_input_gradient: Product
 
 
-# By depth. These fit the 99 KB of shared memory on smaller cards.
+# By depth. They are estimates, and fit the 99 KB of shared memory on smaller cards.
 PRODUCTS = {
     16: Products(
-        Product(256, 16, 4, 3, 4), Product(128, 32, 4, 3, 4), Product(128, 32, 4, 3, 4), Product(128, 32, 4, 3, 4)
+        find_moments=Product(rows=256, columns=16, warps=4, stages=3, programs=4),
+        write_outputs=Product(rows=128, columns=32, warps=4, stages=3, programs=4),
+        find_gradient_sums=Product(rows=128, columns=32, warps=4, stages=3, programs=4),
+        write_input_gradient=Product(rows=128, columns=32, warps=4, stages=3, programs=4),
     ),
     32: Products(
-        Product(128, 32, 4, 3, 4), Product(64, 64, 4, 3, 4), Product(64, 64, 4, 3, 4), Product(128, 64, 4, 3, 3)
+        find_moments=Product(rows=128, columns=32, warps=4, stages=3, programs=4),
+        write_outputs=Product(rows=64, columns=64, warps=4, stages=3, programs=4),
+        find_gradient_sums=Product(rows=64, columns=64, warps=4, stages=3, programs=4),
+        write_input_gradient=Product(rows=128, columns=64, warps=4, stages=3, programs=3),
     ),
     64: Products(
-        Product(64, 64, 4, 3, 4), Product(64, 64, 4, 3, 4), Product(64, 64, 4, 3, 2), Product(128, 64, 8, 3, 2)
+        find_moments=Product(rows=64, columns=64, warps=4, stages=3, programs=4),
+        write_outputs=Product(rows=64, columns=64, warps=4, stages=3, programs=4),
+        find_gradient_sums=Product(rows=64, columns=64, warps=4, stages=3, programs=2),
+        write_input_gradient=Product(rows=128, columns=64, warps=8, stages=3, programs=2),
     ),
     128: Products(
-        Product(64, 64, 4, 3, 2), Product(64, 128, 8, 2, 2), Product(64, 64, 4, 3, 2), Product(128, 64, 8, 3, 2)
+        find_moments=Product(rows=64, columns=64, warps=4, stages=3, programs=2),
+        write_outputs=Product(rows=64, columns=128, warps=8, stages=2, programs=2),
+        find_gradient_sums=Product(rows=64, columns=64, warps=4, stages=3, programs=2),
+        write_input_gradient=Product(rows=128, columns=64, warps=8, stages=3, programs=2),
     ),
     256: Products(
-        Product(32, 64, 4, 3, 2), Product(32, 64, 4, 3, 2), Product(32, 64, 4, 3, 2), Product(64, 32, 8, 3, 1)
+        find_moments=Product(rows=32, columns=64, warps=4, stages=3, programs=2),
+        write_outputs=Product(rows=32, columns=64, warps=4, stages=3, programs=2),
+        find_gradient_sums=Product(rows=32, columns=64, warps=4, stages=3, programs=2),
+        write_input_gradient=Product(rows=64, columns=32, warps=8, stages=3, programs=1),
     ),
 }
 CARDS: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("cards.json").read_text("utf-8"))
