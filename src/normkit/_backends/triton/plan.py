@@ -23,6 +23,7 @@ _WRITE, _FINISH, _HAS_BITS = arguments.WRITE.value, arguments.FINISH.value, argu
 _WANTS_DGAMMA, _WANTS_DBETA = arguments.WANTS_DGAMMA.value, arguments.WANTS_DBETA.value
 _WANTS_DSLOPE, _HAS_DTOTAL = arguments.WANTS_DSLOPE.value, arguments.HAS_DTOTAL.value
 _UNTILED_STEPS = ("publish", "finish", "rows_finish")
+_ALL_REGISTERS = 255
 
 
 class Arrays(NamedTuple):
@@ -162,7 +163,9 @@ class _Kernels:
         )
         dtypes |= dict.fromkeys(("gamma", "beta", "slope", "dgamma", "dbeta", "dslope"), parameter)
         types = tuple(dtypes.get(name, element) for name in Arrays._fields)
-        return runtime.kernel_for(normkit_kernel, (step, variant), types, self.device, warps, self.build.most_registers)
+        # A row's learned slopes and their sums stay in registers too.
+        registers = _ALL_REGISTERS if step == "rows_backward" and job.has_slope else self.build.most_registers
+        return runtime.kernel_for(normkit_kernel, (step, variant), types, self.device, warps, registers)
 
     def start_forward(
         self, call: Call[Tensor], y: Tensor | None, statistics: Tensor | None, bits: Tensor | None, scratch: int
