@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from gpu import card
-from normkit._backends.triton.tuning import Product, Products, depth_of
+from normkit._backends.triton.tiling import depth_of
+from normkit._backends.triton.tuning import Product, Products
 from normkit.torch._fusions.buffers import empty
 from normkit.torch._fusions.covariance.step import Settings, Step
 

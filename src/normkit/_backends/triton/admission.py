@@ -7,7 +7,7 @@ import torch
 from normkit._backends.triton import runtime, verdicts
 from normkit._backends.triton.joint import CHOICE_DTYPE, TritonPointwise, TritonPool, kept_by_pointwise
 from normkit._backends.triton.plan import Build, ChannelKernels, RowKernels, Sharing, kernels_for, statistics_bytes
-from normkit._backends.triton.tiling import channel_tile, row_tile
+from normkit._backends.triton.tiling import channel_tile, depth_of, row_tile
 from normkit._backends.triton.trials import NormTrial, PointwiseTrial, PoolTrial
 from normkit._backends.triton.tuning import PRODUCTS, products_for, tuning_for
 from normkit._core.backend import Unavailable
@@ -51,7 +51,7 @@ class TritonBackend:
     def pointwise(self, job: Job, inputs: int) -> TritonPointwise:
         if inputs > max(PRODUCTS):
             raise Unavailable
-        wide, products = job.layout.size >= self.tuning.wide_from, products_for(inputs, self.device)
+        wide, products = job.layout.size >= self.tuning.wide_from, products_for(depth_of(inputs), self.device)
         verdicts.require(PointwiseTrial(job.unsized, inputs, job.layout.channels, products, wide), self.device)
         return self.planned_pointwise(job, inputs, products, self.multiprocessors, wide)
 

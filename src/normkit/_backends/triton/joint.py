@@ -9,8 +9,8 @@ from torch import Tensor
 from normkit._backends.triton import runtime
 from normkit._backends.triton.kernels import pointwise, pooling
 from normkit._backends.triton.plan import float_bits
-from normkit._backends.triton.tiling import ceil, power_of_two
-from normkit._backends.triton.tuning import Products, depth_of
+from normkit._backends.triton.tiling import ceil, depth_of, power_of_two
+from normkit._backends.triton.tuning import Products
 from normkit._core.backend import PointwiseInputs
 from normkit._core.call import Job
 from normkit._core.layout import Window

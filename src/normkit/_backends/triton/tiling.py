@@ -6,7 +6,7 @@ A tile is compiled in. It depends on the channel count and on a few classes of s
 import math
 from typing import NamedTuple
 
-from normkit._backends.triton.tuning import Tuning
+from normkit._backends.triton.tuning import PRODUCTS, Tuning
 from normkit._core.call import Job
 from normkit._core.layout import ITEM_SIZES, Layout
 
@@ -22,6 +22,11 @@ def ceil(a: int, b: int) -> int:
 
 def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
+
+
+def depth_of(inputs: int) -> int:
+    """Of the covariance step's products."""
+    return max(power_of_two(inputs), min(PRODUCTS))
 
 
 class Tile(NamedTuple):

@@ -105,12 +105,7 @@ def tuning_for(device: torch.device) -> Tuning:
     return DEFAULTS._replace(**CARDS.get(architecture(device), {}).get("tuning", {}))
 
 
-def depth_of(inputs: int) -> int:
-    return max(1 << (inputs - 1).bit_length(), min(PRODUCTS))
-
-
-def products_for(inputs: int, device: torch.device) -> Products:
-    depth = depth_of(inputs)
+def products_for(depth: int, device: torch.device) -> Products:
     measured = CARDS.get(architecture(device), {}).get("products", {}).get(str(depth), {})
     return PRODUCTS[depth]._replace(**{kernel: Product(*tile) for kernel, tile in measured.items()})
 
