@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -336,24 +337,12 @@ def test_a_device_that_is_not_the_current_one():
 @pytest.mark.slow
 def test_every_stage_of_make_gpu_can_be_rehearsed(tmp_path):
     root = Path(__file__).parents[1]
-    command = ["make", "gpu", f"PYTHON={sys.executable}", f"OUT={tmp_path}", "ARGS=--rehearse --patience 3"]
+    # So patient that the machine's speed decides nothing.
+    command = ["make", "gpu", f"PYTHON={sys.executable}", f"OUT={tmp_path}", "ARGS=--rehearse --patience 100"]
     assert "compiled 4 of 4 ahead" in subprocess.check_output(command, cwd=root, text=True)
-    for stage in (
-        "smoke",
-        "tests",
-        "models",
-        "layers",
-        "sweep",
-        "products",
-        "joint",
-        "training",
-        "profiles",
-        "start",
-        "huge",
-    ):
-        assert not any(
-            "error" in found for found in json.loads((tmp_path / f"{stage}.json").read_text())[stage].values()
-        )
+    for stage in runpy.run_path(root / "benchmarks/gpu/__main__.py")["STAGES"]:
+        results = json.loads((tmp_path / f"{stage}.json").read_text())[stage]
+        assert results and not {name: found for name, found in results.items() if "error" in found}, stage
     assert set(json.loads((tmp_path / "cards.json").read_text())["interpreter"]) == {
         "measured on",
         "tuning",
