@@ -64,7 +64,7 @@ def _parameters(call, row, start, V: tl.constexpr):
     """Loaded for each row of the tile, or the compiler would pass them between threads through shared memory."""
     column, valid = _columns(call, start, V)
     if V.has_sets:
-        column, valid = row // call.set_blocks * multiple(call.channels, V) + column, valid & (row < call.blocks)
+        column, valid = row // call.set_blocks * multiple(call.channels, V) + column, only_if(row < call.blocks, valid)
     return parameters(call, tl.broadcast_to(column, (V.positions, V.channels)), valid, V)
 
 
