@@ -21,9 +21,13 @@ def thread_count_restored():
 
 
 def test_batch_norm_trains_at_a_rate_that_ruins_the_plain_network():
+    """A run that diverges does so by chance, so one seed would test the processor's rounding."""
     digits = data.load(None, 0)
-    plain, normalized = (training.train(training.Setting(method, 0.1, 0, 80), digits) for method in ("none", "batch"))
-    assert plain.accuracy < 0.5 and normalized.accuracy > 0.9
+    plain, normalized = (
+        np.median([training.train(training.Setting(method, 0.1, seed, 80), digits).accuracy for seed in range(5)])
+        for method in ("none", "batch")
+    )
+    assert plain < 0.5 and normalized > 0.9
 
 
 def test_drift_is_in_standard_deviations():

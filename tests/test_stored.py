@@ -11,6 +11,7 @@ from oracle import TOLERANCE, assert_near
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
 FORMATS = {path.stem: torch.load(path, weights_only=False) for path in Path(__file__).parent.glob("formats/*.pt")}
+LARGEST_TERM = float(stored.images(4).abs().max())  # of dy
 
 
 def entries(interface):
@@ -29,7 +30,9 @@ def assert_as_recorded(actual, expected, statistics_narrow=False):
     precision = next(iter(expected.values())).dtype
     for name, values in expected.items():
         assert actual[name].dtype == (precision if statistics_narrow and "running" in name else values.dtype), name
-        assert_near(actual[name], values, TOLERANCE[precision], name)
+        # Before another norm, a parameter's gradient is a sum that cancels. What is left depends on the processor.
+        cancels = "gradients" in name and not name.endswith("['x']") and bool(values.abs().max() < LARGEST_TERM / 100)
+        assert_near(actual[name], values, TOLERANCE[precision], name, scale=cancels * LARGEST_TERM)
 
 
 @pytest.mark.parametrize(("name", "entry"), entries("torch"))
