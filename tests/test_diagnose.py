@@ -258,6 +258,7 @@ def test_masked_padding_is_no_fault():
         assert found(model, [x]) == []
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_norm_is_named_as_out_of_reach():
     model, x, reports = nn.Sequential(torch.jit.script(nn.BatchNorm1d(4)), nn.BatchNorm1d(4)), torch.randn(8, 4), []
