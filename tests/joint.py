@@ -88,7 +88,7 @@ def stem(channels=32, activation=nn.ReLU, window=(3, 2, 1)):
 
 def network():
     """Takes every step: the last block is frozen."""
-    blocks = Bottleneck(), Bottleneck(stride=2), nk.freeze(Bottleneck(), affine=False)
+    blocks = Bottleneck(), Bottleneck(stride=2), nk.freeze(Bottleneck())
     return nn.Sequential(nn.Conv2d(3, 32, 3), stem(), *blocks)
 
 

@@ -107,8 +107,9 @@ def test_what_pooling_cannot_stand_in_for(parts, taken):
 @pytest.mark.parametrize("layout", [last, torch.Tensor.contiguous])
 def test_scaled_weights_are_exact(activation, layout, device, taken):
     options = [{}, {"bias": True, "groups": 2, "padding": "same", "dilation": 2, "size": 3}, {"stride": 2}]
-    for affine, added, chosen in zip((True, False, False), (True, True, False), options, strict=True):
-        model = nk.freeze(Tail(4, 6, activation, **chosen), affine)
+    for beta_trains, added, chosen in zip((False, True, True), (True, True, False), options, strict=True):
+        model = nk.freeze(Tail(4, 6, activation, **chosen))
+        model.bn.bias.requires_grad_(beta_trains)
         assert_as_original(model, [(2, 4, 5, 7), (2, 6, 5, 7)][: 1 + added], device, layout)
     assert taken["scaled weights"] == 3
 
@@ -130,17 +131,16 @@ def test_frozen_classes_take_scaled_weights(autocast, taken):
 SUBJECTS = {
     "covariance": lambda: Tail(8, 144, nn.SiLU),
     "pooling": lambda: stem(8),
-    "scaled weights": lambda: nk.freeze(Tail(8, 48, nn.Identity, size=3), affine=False),
+    "scaled weights": lambda: nk.freeze(Tail(8, 48, nn.Identity, size=3)),
     "branch sum": joint.Branching,
 }
+CARD_MAY_TURN_ON = {"branch sum": ["bfloat16", "float16"], "scaled weights": ["float32", "bfloat16", "float16"]}
 # Every type that the rules list. Scaled weights in 16 bits come only by autocast.
 LISTED = [
     (step, backend, getattr(torch, dtype), mixed)
     for backend, tuning in joint.TUNINGS.items()
     for step, limits in tuning.JOINT_LIMITS.items()
-    for dtype in (
-        ["bfloat16", "float16"] if (backend, step) == ("triton", "branch sum") else limits
-    )  # a card may turn it on
+    for dtype in (CARD_MAY_TURN_ON.get(step, limits) if backend == "triton" else limits)
     for mixed in ([False] if dtype == "float32" else [True] if step == "scaled weights" else [False, True])
 ]
 
@@ -153,7 +153,7 @@ def test_error_is_at_most_twice_pytorchs(step, backend, dtype, mixed, use_backen
         x = hard_case(case, model, torch.randn((2, 8, 15, 15) if backend == "triton" else (8, 8, 40, 40)))
         if step == "scaled weights":
             model.bn.running_var, model.bn.running_mean = torch.var_mean(model.conv(x).detach(), (0, 2, 3))
-            model.bn.weight.requires_grad_(mixed)
+            model.bn.bias.requires_grad_()
         found = errors(model, [x], device, dtype, mixed)
         worse = {name: ours for name, (ours, theirs) in found.items() if not ours <= 2 * theirs}
         if worse:  # then it must be a result that the step does not touch
@@ -186,10 +186,22 @@ def test_error_on_pretrained_weights_and_photographs(backend, dtype, taken, use_
     assert taken["covariance"] == len(blocks)
 
 
-@pytest.mark.parametrize(("affine", "dtype"), [(False, torch.float32), (True, BF16)])
-def test_weights_are_not_scaled_where_that_would_cost_digits(affine, dtype, taken):
-    outcome(nk.convert(nk.freeze(Tail(), affine)).to(dtype), [torch.randn(2, 8, 4, 4, dtype=dtype)])
+@pytest.mark.parametrize(
+    ("affine", "dtype", "autocast"), [(False, torch.float32, None), (False, torch.float32, BF16), (True, BF16, None)]
+)
+def test_weights_are_not_scaled_where_that_would_cost_digits(affine, dtype, autocast, taken):
+    outcome(nk.convert(nk.freeze(Tail(), affine)).to(dtype), [torch.randn(2, 8, 4, 4, dtype=dtype)], autocast)
     assert not taken
+
+
+def test_scaled_weights_follow_whether_gamma_trains(taken):
+    model, inputs = nk.convert(Tail(activation=nn.Identity)).eval(), [torch.randn(2, 8, 4, 4)]
+    for gamma_trains in (True, False, True, False):
+        model.bn.weight.requires_grad_(gamma_trains)
+        taken.clear()
+        for _ in range(4):  # so that the block is replayed
+            outcome(model, inputs)
+        assert taken["scaled weights"] == (0 if gamma_trains else 4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
@@ -277,7 +289,7 @@ def test_saved_tensors_may_come_back_in_another_layout(taken):
 def test_second_batched_and_repeated_derivatives(taken):
     def derivatives(model):
         y = model(x)
-        parameters = list(model.parameters())
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         first = torch.autograd.grad(y.sin().sum(), [x, *parameters], create_graph=True)
         second = torch.autograd.grad(sum(g.square().sum() for g in first), [x, *parameters], retain_graph=True)
         batched = torch.autograd.grad(y, x, torch.stack([y, y.cos()]).detach(), True, is_grads_batched=True)

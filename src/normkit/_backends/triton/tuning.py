@@ -91,7 +91,7 @@ FEWEST_JOINED = 1 << 24  # elements; no joint step runs below this, which spares
 JOINT_LIMITS: dict[str, dict[str, Limit]] = {
     "covariance": {"bfloat16": Limit(128 << 20, most_inputs=256)},
     "pooling": dict.fromkeys(("bfloat16", "float16"), Limit(128 << 20)),
-    "scaled weights": dict.fromkeys(("float32", "bfloat16", "float16"), Limit(128 << 20)),
+    "scaled weights": {},
     "branch sum": {},
 }
 

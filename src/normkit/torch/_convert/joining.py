@@ -111,7 +111,8 @@ class JoiningScope(Scope):
     def defer_scaled(self, layer: nn.Module, eps: Any, x: Value) -> Deferred | None:
         if not _is_deferred_convolution(x):
             return None
-        site, source = Site(layer, family_of(layer) is not None and layer.training, x.owner), x.x
+        training, gamma = family_of(layer) is not None and layer.training, private.stored_weight(layer)
+        site, source = Site(layer, training, x.owner, gamma_trains=gamma is not None and gamma.requires_grad), x.x
         if not self.takes(scaled_weights, site, source):
             return None
         self.note(scaled_weights, site, x)

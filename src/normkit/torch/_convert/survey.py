@@ -83,9 +83,9 @@ class _DryScope(JoiningScope):
         return True
 
     def takes(self, step: Fusion, site: Site, x: Value) -> bool:
-        """The device and the mode may change, so `convert` prepares for all."""
+        """The device, the mode and what trains may change, so `convert` prepares for all."""
         if not self.survey.installed_only:
-            return any(step.matches(site._replace(training=mode)) for mode in (True, False))
+            return any(step.matches(site._replace(training=mode, gamma_trains=False)) for mode in (True, False))
         return step.matches(site) and bool(describe(step, site))
 
     def note(self, step: Fusion, site: Site, deferred: Deferred) -> None:

@@ -1,7 +1,7 @@
 """A convolution and a frozen BatchNorm after it: the scale goes into the weights.
 
 What is left of the norm is a shift, whose backward pass needs only the activation's gate. So the
-convolution's output is not saved.
+convolution and a residual share one gradient.
 """
 
 from typing import NamedTuple
@@ -27,6 +27,8 @@ def matches(site: Site) -> bool:
     convolution = site.convolution
     if convolution is None or site.training or (family_of(site.layer) and not rules.is_plain_layer(site.layer)):
         return False
+    if site.gamma_trains:
+        return False  # its gradient would come from the convolution's sums, which lose more digits than the norm's
     # 16-bit weights would be rounded a second time.
     return convolution.padding_mode == "zeros" and convolution.weight.dtype.itemsize >= 4
 
@@ -40,12 +42,11 @@ def pays(site: Site, x: Tensor) -> bool:
         return False
     if not rules.has_usual_state(layer, x, convolution.out_channels, dtype):
         return False
-    if layer.running_mean.requires_grad or layer.running_var.requires_grad:
+    # Gamma too, as it may be computed from what trains.
+    if layer.weight.requires_grad or layer.running_mean.requires_grad or layer.running_var.requires_grad:
         return False
-    if layer.weight.requires_grad and dtype == torch.float32:
-        return False  # gamma's gradient would come from the convolution's sums, which lose more digits than the norm's
-    saves = x.requires_grad or convolution.weight.requires_grad or layer.weight.requires_grad
-    return saves and elements >= _ACTIVATIONS_A_WEIGHT * convolution.weight.numel()
+    has_backward = x.requires_grad or convolution.weight.requires_grad
+    return has_backward and elements >= _ACTIVATIONS_A_WEIGHT * convolution.weight.numel()
 
 
 class Scaled(NamedTuple):

@@ -30,6 +30,7 @@ class Site(NamedTuple):
     activation: Activation = Activation()
     added: bool = False
     pool: nn.MaxPool2d | None = None
+    gamma_trains: bool = False
 
 
 class Fusion(Protocol):
