@@ -1,13 +1,14 @@
 """Models of transformers and diffusers, built small from their configurations, with random inputs that fit."""
 
 import importlib.util
-import inspect
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from normkit.torch._compat import language
 
 _WIDTH, _HEADS, _LAYERS, _VOCABULARY, _PROMPT = 512, 8, 4, 1024, 16
 _PIXELS_A_LATENT = 8
@@ -25,7 +26,7 @@ _LIMITS = {
 _MOST = {name: most for most, names in _LIMITS.items() for name in names.split()}
 
 
-Inputs: TypeAlias = Tensor | dict[str, Tensor]  # one argument, or keywords
+type Inputs = Tensor | dict[str, Tensor]  # one argument, or keywords
 
 
 class Example(NamedTuple):
@@ -80,7 +81,7 @@ def _short(name: str) -> str:
 
 
 def _diffusion_inputs(model: Any, batch: int, size: int) -> dict[str, Any]:
-    settings, parameters = model.config, inspect.signature(model.forward).parameters
+    settings, parameters = model.config, language.signature_of(model.forward).parameters
     channels, kind = settings.get("in_channels", 3), type(model).__name__
     side = size if channels == 3 else size // _PIXELS_A_LATENT
     frames = [5] if "3D" in kind or any(isinstance(layer, nn.Conv3d) for layer in model.modules()) else []
@@ -108,7 +109,7 @@ def _from_diffusers(name: str) -> Example | None:
     found = [getattr(diffusers.models, known) for known in dir(diffusers.models) if _short(known) == _short(name)]
     if not (found and isinstance(found[0], type)):
         return None
-    usual = {key: parameter.default for key, parameter in inspect.signature(found[0]).parameters.items()}
+    usual = {key: parameter.default for key, parameter in language.signature_of(found[0]).parameters.items()}
     changes = _shrunk(usual)
     if "caption_projection_dim" in usual:
         changes["caption_projection_dim"] = _HEADS * usual["attention_head_dim"]

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-Values: TypeAlias = Any  # an array of `xp`, which is `numpy` or `torch`; the two share no type
+type Values = Any  # an array of `xp`, which is `numpy` or `torch`; the two share no type
 # (xp, z, negative_slope) -> the value, and the derivative
-Formula: TypeAlias = Callable[[ModuleType, Values, Values], tuple[Values, Values]]
+type Formula = Callable[[ModuleType, Values, Values], tuple[Values, Values]]
 
 
 # (1 + tanh(u)) / 2 is sigmoid(2 u). These are the coefficients of 2 u in GELU's approximation.

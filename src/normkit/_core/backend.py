@@ -6,13 +6,13 @@ allocated or has checked against the job.
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from normkit._core.call import Array, Call, Job, Saved
+from normkit._core.call import Call, Job, Saved
 from normkit._core.layout import Window
 
 
-class Kernels(Protocol[Array]):
+class Kernels[Array](Protocol):
     """One job, ready to run."""
 
     has_room_for_statistics: bool  # so that `forward` may be given none
@@ -47,7 +47,7 @@ class Kernels(Protocol[Array]):
         """
 
 
-class Backend(Protocol[Array]):
+class Backend[Array](Protocol):
     def statistics_bytes(self, job: Job) -> int:
         """At least `job.statistics_bytes`. Unless the job is by rows, the buffer starts with those planes."""
 
@@ -69,14 +69,14 @@ class Limit(NamedTuple):
     least_bytes_first: int | None = None  # in channels first; None where it never pays
 
 
-class PointwiseInputs(NamedTuple, Generic[Array]):
+class PointwiseInputs[Array](NamedTuple):
     x: Array  # images, dense in the layout of the job
     weight: Array  # (outputs, inputs)
     gamma: Array
     beta: Array
 
 
-class Pointwise(Protocol[Array]):
+class Pointwise[Array](Protocol):
     """A 1×1 convolution and its BatchNorm."""
 
     def measure(self, inputs: PointwiseInputs[Array], *, kept: Sequence[Array]) -> Array:
@@ -94,7 +94,7 @@ class Pointwise(Protocol[Array]):
         """Fills dx and dz where they are given. Gives the gradients of the weight, gamma and beta."""
 
 
-class Pool(Protocol[Array]):  # type: ignore[misc]
+class Pool[Array](Protocol):
     """Max pooling of a norm's input. A choice is the winner's place in its window."""
 
     def choose(self, x: Array, *, signs: Array, winners: Array, choices: Array) -> None: ...
@@ -103,7 +103,7 @@ class Pool(Protocol[Array]):  # type: ignore[misc]
         """`line` has the centre, slope and intercept of each channel's dx."""
 
 
-class JointBackend(Protocol[Array]):
+class JointBackend[Array](Protocol):
     @property
     def choice_dtype(self) -> str: ...
 

@@ -5,16 +5,14 @@ import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from normkit._core.activations import ACTIVATIONS
 from normkit._core.layout import Layout
 from normkit._core.settings import Norm
 
-Array = TypeVar("Array")
 
-
-class Modulation(NamedTuple, Generic[Array]):
+class Modulation[Array](NamedTuple):
     """Either may be None. Both broadcast against x."""
 
     factor: Array | None  # 1 + scale
@@ -22,7 +20,7 @@ class Modulation(NamedTuple, Generic[Array]):
 
 
 @dataclass
-class Call(Generic[Array]):
+class Call[Array]:
     """activation((norm(x + shortcut) * weight + bias) * factor + shift + residual), where `mask` is True."""
 
     norm: Norm
@@ -123,7 +121,7 @@ class Job(NamedTuple):
         return (5 if self.extended else 2) * self.layout.statistics * 8
 
 
-def job_for(
+def job_for[Array](
     call: Call[Array], layout: Layout, *, dtype: str = "", parameter_dtype: str = "", running_dtype: str = "",
     learns: bool = True,
 ) -> Job:  # fmt: skip
@@ -175,7 +173,7 @@ def job_for(
     )
 
 
-class Saved(NamedTuple, Generic[Array]):
+class Saved[Array](NamedTuple):
     """What a forward pass leaves for its backward pass."""
 
     x: Array | None
@@ -188,7 +186,7 @@ class Saved(NamedTuple, Generic[Array]):
     bits: Array | None  # in an order that only the kernels that wrote them know
 
 
-def saved_by(job: Job, call: Call[Array], statistics: Array, bits: Array | None) -> tuple[Array | None, ...]:
+def saved_by[Array](job: Job, call: Call[Array], statistics: Array, bits: Array | None) -> tuple[Array | None, ...]:
     """The fields of `Saved`."""
     bias, residual = (call.bias, call.residual) if job.recomputes_activation else (None, None)
     x = call.total if job.writes_total else call.x if job.keeps_input else None
@@ -205,7 +203,7 @@ def present(record: object, names: Sequence[str]) -> tuple[str, ...]:
     return tuple(itertools.compress(names, map(operator.is_not, getter(*names)(record), itertools.repeat(None))))
 
 
-class Gradients(NamedTuple, Generic[Array]):
+class Gradients[Array](NamedTuple):
     x: Array  # also the shortcut's
     weight: Array | None
     bias: Array | None

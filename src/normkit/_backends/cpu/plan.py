@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,13 +30,13 @@ from normkit._backends.cpu.machine import LANES
 from normkit._backends.cpu.threads import MOST_THREADS, Team
 from normkit._backends.cpu.tiling import choose_tiling, prefetch_distances, streams
 from normkit._core.activations import ACTIVATIONS
-from normkit._core.call import Array, Call, Job, Saved, getter
+from normkit._core.call import Call, Job, Saved, getter
 
 _ALL_STEPS = REDUCE | MERGE | CORRECT | WRITE | FINISH
 _NO_BOUNDS = pack_bounds()
 
 
-class CpuBackend(NamedTuple, Generic[Array]):
+class CpuBackend[Array](NamedTuple):
     address: Callable[[Array], int]
     from_numpy: Callable[[np.ndarray], Array]
     team: Team
@@ -130,7 +130,7 @@ def _pass_for(job: Job, order: str, periodic: bool, backward: bool) -> _Pass:
     return _Pass(kernel, getter(*[in_call.get(name, name) for name in arrays]), pack)
 
 
-class CpuKernels(Generic[Array]):
+class CpuKernels[Array]:
     def __init__(self, job: Job, threads: int, backend: CpuBackend[Array], backward: bool) -> None:
         self.job, self.backend, self.address, self.run = job, backend, backend.address, backend.team.run
         self.tiling = tiling = choose_tiling(job, threads)

@@ -8,7 +8,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,6 @@ from torch.autograd import forward_ad
 
 from normkit._core.backend import warn_once
 from normkit._core.call import Call
-
-Function = TypeVar("Function", bound=Callable[..., object])
 
 if TYPE_CHECKING:
     BatchNormBase = nn.modules.batchnorm._BatchNorm
@@ -48,7 +46,7 @@ def _missing(name: str) -> None:
     warn_once("torch", f"PyTorch {torch.__version__} has no {name}, so normkit runs slower; please report this")
 
 
-def _private(path: str, fallback: Function) -> Function:
+def _private[Function: Callable[..., object]](path: str, fallback: Function) -> Function:
     FUNCTIONS.append(path)
     try:
         return operator.attrgetter(path)(torch)
@@ -182,7 +180,7 @@ def outside_transforms() -> Iterator[Callable[[Tensor], Tensor | None]]:
         yield plain
 
 
-def constant_when_compiled(function: Function) -> Function:
+def constant_when_compiled[Function: Callable[..., object]](function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -192,7 +190,7 @@ def constant_when_compiled(function: Function) -> Function:
 frame_compiler = _private("_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None)
 
 
-def only_inlined(*, callees_too: bool) -> Callable[[Function], Function]:
+def only_inlined[Function: Callable[..., object]](*, callees_too: bool) -> Callable[[Function], Function]:
     """The compiler traces the function as part of its caller. Where that fails, it runs as it is."""
 
     def mark(function: Function) -> Function:
@@ -413,7 +411,7 @@ def weight_and_bias(layer: nn.Module, has_bias: bool = True) -> tuple[Any, Any]:
         return layer.weight, getattr(layer, "bias", None) if has_bias else None
 
 
-State: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+type State = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 
 def state_for(layer: Any, x: Tensor) -> State:

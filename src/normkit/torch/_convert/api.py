@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -14,8 +14,6 @@ from normkit.torch._convert.survey import Survey
 from normkit.torch._layers import Layer
 from normkit.torch._modules.calls import BATCH_OPTIONS, RECOMPUTED
 from normkit.torch._run.checks import check_module
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def _check_options(model: nn.Module, sync: bool, options: dict[str, Any]) -> None:
@@ -74,7 +72,7 @@ def _watch_for_casts(module: nn.Module) -> None:
         install.install(module)
 
 
-def convert(
+def convert[Model: nn.Module](
     model: Model, *, sync: bool = False, fuse: bool = True, low_memory: bool = False, **batchnorm_options: Any
 ) -> Model:
     """Run the model's norms on normkit, fused with the steps around them. In place.
@@ -107,7 +105,7 @@ def convert(
     return model
 
 
-def revert(model: Model) -> Model:
+def revert[Model: nn.Module](model: Model) -> Model:
     """Back to plain PyTorch, in place. Frozen layers are trainable again, and in eval mode until the next `train()`."""
     check_module(model)
     for module in model.modules():

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from types import FunctionType, MethodType
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,9 @@ REPLAYS = "_normkit_replays"  # of a block that fuses
 NOT_REPLAYED = object()
 _grad_enabled = torch.is_grad_enabled
 _in_dynamo = torch.compiler.is_dynamo_compiling  # enough for a plain tensor: the exporter brings a subclass
-Value: TypeAlias = Any  # whatever the model's own code passes around, or a `Deferred`
+type Value = Any  # whatever the model's own code passes around, or a `Deferred`
 # The fusing version of a method: (self, scope, first argument, ...) -> result.
-Version: TypeAlias = Callable[..., Value]
+type Version = Callable[..., Value]
 
 
 @dataclasses.dataclass

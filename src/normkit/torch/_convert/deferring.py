@@ -7,7 +7,7 @@ state may run. Everything else first runs all deferred steps, in their order.
 import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from normkit.torch._modules.stock import Following
 from normkit.torch._run.checkpointing import as_in_first_run, may_be_repeated
 from normkit.torch._run.checks import check_call
 
-Run: TypeAlias = Callable[[Any, Tensor, Following], Tensor]  # (owner, x, what is fused with it)
+type Run = Callable[[Any, Tensor, Following], Tensor]  # (owner, x, what is fused with it)
 
 _is_compiling = torch.compiler.is_compiling
 

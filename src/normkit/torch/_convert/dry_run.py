@@ -11,6 +11,7 @@ from typing import Protocol
 
 from torch import nn
 
+from normkit.torch._compat import language
 from normkit.torch._convert import inert
 from normkit.torch._convert.conversion import Value
 from normkit.torch._convert.rewrite import ITERATING_FUNCTIONS, NESTED, SCOPE
@@ -90,7 +91,7 @@ class Frame:
             case ast.Constant(value):
                 return value
             case ast.Name(name):
-                return self.names.get(name, self.globals.get(name, _BUILTINS.get(name, Unknown())))
+                return self.names.get(name, language.imported(self.globals.get(name, _BUILTINS.get(name, Unknown()))))
             case ast.Attribute(owner, name):
                 return attribute_of(self.evaluate(owner), name)
             case ast.Call(ast.Attribute(ast.Name(name), method), arguments, keywords) if name == SCOPE:

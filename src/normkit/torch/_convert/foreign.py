@@ -1,10 +1,9 @@
 """Norms of other libraries' classes: those that `recognition` finds, and those that users register."""
 
 import contextlib
-import inspect
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from normkit._core.activations import DEFAULT_SLOPE
 from normkit._core.call import Call
 from normkit._core.layout import dense_strides, same_memory_order
 from normkit._core.settings import Norm
-from normkit.torch._compat import private
+from normkit.torch._compat import language, private
 from normkit.torch._convert import recognition
 from normkit.torch._convert.recognition import Form, Signature, Stored
 from normkit.torch._modules import stock, strides
@@ -26,14 +25,12 @@ from normkit.torch._run.checks import DTYPE_NAMES, real_dtype
 from normkit.torch._run.dispatch import normalize
 from normkit.torch._run.spec import Spec, spec_of
 
-Function = TypeVar("Function", bound=Callable[..., Tensor])
-
 REGISTERED: dict[type, Callable[..., Tensor]] = {}
 _MOST_TENSORS = 2
 _GUESSED_WIDTH = 16
 
 
-def register_norm(kind: type[nn.Module]) -> Callable[[Function], Function]:
+def register_norm[Function: Callable[..., Tensor]](kind: type[nn.Module]) -> Callable[[Function], Function]:
     """A decorator for `function(module, x, **fused)`, which `convert` then runs in place of this class's forward.
 
     It must compute the same through `normkit.torch.functional`, passing `fused` on, and keep x's shape and type.
@@ -252,7 +249,7 @@ def route_for(module: nn.Module, x: Tensor) -> Route | None:
 
 def are_defaults(module: nn.Module, others: list[object], keywords: dict[str, object]) -> bool:
     """Of the arguments after the input."""
-    parameters = list(inspect.signature(type(module).forward).parameters.values())[2:]
+    parameters = list(language.signature_of(type(module).forward).parameters.values())[2:]
     given = dict(zip([parameter.name for parameter in parameters], others, strict=False)) | keywords
     defaults = {parameter.name: parameter.default for parameter in parameters}
     return len(others) <= len(parameters) and all(name in defaults and given[name] is defaults[name] for name in given)

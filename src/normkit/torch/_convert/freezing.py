@@ -1,7 +1,7 @@
 """`freeze` and `unfreeze`."""
 
 import warnings
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
@@ -10,8 +10,6 @@ from normkit.torch._compat import patches, private
 from normkit.torch._convert.explain import looks_like_a_norm
 from normkit.torch._convert.frozen_classes import is_frozen_class
 from normkit.torch._run.checks import check_module
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 class Frozen:
@@ -68,7 +66,7 @@ def _restore_parameters(layer: Any) -> None:
     layer.train.trainable = []
 
 
-def freeze(module: Model, affine: bool = True) -> Model:
+def freeze[Model: nn.Module](module: Model, affine: bool = True) -> Model:
     """Fix the statistics of every BatchNorm and InstanceNorm in `module`, also after `train()`.
 
     Gamma and beta are fixed too, unless `affine=False`.
@@ -103,7 +101,7 @@ def freeze(module: Model, affine: bool = True) -> Model:
     return module
 
 
-def unfreeze(module: Model) -> Model:
+def unfreeze[Model: nn.Module](module: Model) -> Model:
     """Undo `freeze`. What was trainable is again, and each layer takes the mode last asked of it."""
     check_module(module)
     layer: Any

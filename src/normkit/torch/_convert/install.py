@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit import _moved
-from normkit.torch._compat import patches, private
+from normkit.torch._compat import language, patches, private
 from normkit.torch._convert import foreign, layers, wrappers
 from normkit.torch._convert.conversion import (
     LOW_MEMORY,
@@ -205,7 +205,7 @@ def _forward_in_place_of(original: Any) -> FunctionType:
     functools.update_wrapper(own, original)
     # Without `__wrapped__`, or libraries that take their own wrappers off would take this off too.
     own.__dict__.pop("__wrapped__")
-    own.__dict__["__signature__"] = inspect.signature(original)
+    own.__dict__["__signature__"] = language.signature_of(original)
     return own
 
 

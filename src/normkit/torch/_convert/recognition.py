@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from normkit._core.layout import inverse
+from normkit.torch._compat import language
 
 _REDUCTIONS = {"mean", "sum", "var", "std", "var_mean", "std_mean", "norm", "vector_norm", "linalg_vector_norm"}
 _WHOLE_NORMS = {"normalize", "layer_norm", "rms_norm", "group_norm"}
@@ -283,7 +284,7 @@ def _names_reached(kind: type, function: object, depth: int) -> set[str]:
     names = names_in(function.__code__)
     # With the forwards of its bases, for one that calls them.
     callees = [vars(base).get(name) for name in names for base in kind.__mro__[:-2]]
-    callees += [function.__globals__.get(name) for name in names]
+    callees += [language.imported(function.__globals__.get(name)) for name in names]
     return names.union(*[_names_reached(kind, callee, depth - 1) for callee in callees if callee is not function])
 
 

@@ -67,6 +67,7 @@ def rewritten(function: Any, is_method: bool = True, known_code: object = None) 
         return "its source cannot be read"
     if not isinstance(tree, ast.FunctionDef):
         return "it is not a plain def"
+    tree.type_params = []  # those that the body reads are among its free variables
     if reason := obstacle(tree):
         return reason
     if _meaning(_compile(tree, code)) != _meaning(code):

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
+from normkit.torch._compat import language
+
 
 def _cells(function: FunctionType) -> list[Any]:
     """None for one that is still empty."""
@@ -44,7 +46,9 @@ def around(wrapper: Any, heart: Callable[..., Any]) -> Any:
 
 def disguised(function: Callable[..., Any], like: FunctionType) -> FunctionType:
     """With the other's parameters in its own code, as some wrappers read them from there."""
-    parameters = [p.replace(annotation=p.empty, default=p.empty) for p in inspect.signature(like).parameters.values()]
+    parameters = [
+        p.replace(annotation=p.empty, default=p.empty) for p in language.signature_of(like).parameters.values()
+    ]
     passed = [f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else str(p) for p in parameters]
     source = f"lambda {str(inspect.Signature(parameters))[1:-1]}: _normkit_function({', '.join(passed)})"
     made: Any = eval(source, {"_normkit_function": function})

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from normkit.torch._run import checkpointing, modulation
 from normkit.torch._run.dispatch import normalize
 
 # A module with the attributes of PyTorch's layer, and with those of its `Family`. No one class has them all.
-NormLayer: TypeAlias = Any
+type NormLayer = Any
 
 BATCH_OPTIONS = {"unbiased_running_var": True, "ghost_size": None, "renorm": None, "allow_single": False}
 CONVERSION = "_normkit"  # the attribute that marks a converted module

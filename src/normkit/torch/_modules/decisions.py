@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from normkit.torch._run.checkpointing import may_be_repeated
 from normkit.torch._run.plan import Plan
 
 # (layer, call) -> y. Its way may depend on the call's settings and on what `private.matcher` tells apart.
-Decide: TypeAlias = Callable[[Any, Call[Tensor]], Tensor]
+type Decide = Callable[[Any, Call[Tensor]], Tensor]
 
 _in_dynamo, _threads = torch.compiler.is_dynamo_compiling, torch.get_num_threads
 _replaceable = operator.attrgetter("x", "weight", "residual", "mask", "shortcut")

@@ -6,7 +6,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from normkit.torch._compat import private
 from normkit.torch._run import plain, recomputation
 from normkit.torch._run.plan import Plan
 
-Tensors: TypeAlias = Sequence[Tensor | None]
+type Tensors = Sequence[Tensor | None]
 
 _in_dynamo, _grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 _other_threads, _active = _thread._count, recomputation.active

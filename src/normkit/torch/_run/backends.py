@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 from collections.abc import Callable
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from normkit._core import settings
 from normkit._core.backend import Backend
 from normkit.torch._compat import private
 
-Allocate: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]  # (shape, strides, dtype)
+type Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]  # (shape, strides, dtype)
 
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)

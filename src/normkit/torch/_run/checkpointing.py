@@ -10,15 +10,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from normkit.torch._compat import private
 from normkit.torch._run import recomputation
-
-Value = TypeVar("Value")
 
 _MOST_RECORDS = 1024  # calls of one layer that can await their backward pass
 _KEPT_AFTER_USE = 16  # for a second backward pass through a retained graph
@@ -38,7 +36,7 @@ class _Answers:
 _answers: "weakref.WeakKeyDictionary[object, _Answers]" = weakref.WeakKeyDictionary()
 
 
-def as_in_first_run(answer: Value) -> Value:
+def as_in_first_run[Value](answer: Value) -> Value:
     """For all that a path depends on, beside the call itself. A repeat gets its first run's answers, in order."""
     hooks = private.saved_tensor_hooks(False)
     run = None if hooks is None else private.checkpoint_run(pack_hook=hooks[0])
@@ -60,7 +58,7 @@ def kernel_threads() -> int:
 
 
 @dataclass
-class _Record(Generic[Value]):
+class _Record[Value]:
     node: int
     region: "weakref.ref[Any] | None"  # a non-reentrant checkpoint's hook; None for a reentrant one
     value: Value
@@ -99,7 +97,7 @@ class _History:
 _histories: "weakref.WeakKeyDictionary[nn.Module, _History]" = weakref.WeakKeyDictionary()
 
 
-def remembered(layer: nn.Module, compute: Callable[[], Value]) -> Value:
+def remembered[Value](layer: nn.Module, compute: Callable[[], Value]) -> Value:
     """`compute()`, or in a repeat what it gave the first time.
 
     Each call inside a checkpoint is recorded with autograd's node counter. The repeat happens while a node of

@@ -3,7 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,6 @@ from normkit.torch._run.checks import check_module
 from normkit.torch._tools import merging, remarks
 from normkit.torch._tools.batches import tensors_in
 from normkit.torch._tools.pairs import PairFinder
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 @torch.fx.wrap
@@ -122,7 +120,9 @@ def _why_left(norm: nn.Module, previous: PairFinder, following: PairFinder) -> s
     return f"before it, {previous.left[norm]}; after it, {following.left[norm]}"
 
 
-def fold(model: Model, example_input: Any, *, report: Callable[[FoldReport], object] | None = None) -> Model:
+def fold[Model: nn.Module](
+    model: Model, example_input: Any, *, report: Callable[[FoldReport], object] | None = None
+) -> Model:
     """A copy for inference, with each BatchNorm merged into the convolution or linear layer before it, or after it.
 
     `example_input` is a tensor, a tuple of arguments or a dict of keywords. It decides which pairs

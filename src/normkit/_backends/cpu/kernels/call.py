@@ -6,7 +6,7 @@ of its `Variant` read the same way, but are constants of the compiled code.
 
 from collections.abc import Callable, Sequence
 from struct import Struct
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -16,7 +16,7 @@ from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, mod
 from normkit._backends.cpu.kernels.memory import PointerType
 from normkit._backends.cpu.kernels.simd import Emitter
 
-Call: TypeAlias = Any  # exists only inside compiled code
+type Call = Any  # exists only inside compiled code
 
 # The steps that one entry into a kernel can run, in this order.
 REDUCE, MERGE, CORRECT, WRITE, FINISH = 1, 2, 4, 8, 16

@@ -4,7 +4,7 @@
 """
 
 import operator
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
@@ -24,7 +24,7 @@ from normkit._backends.cpu.kernels.simd import (
 )
 from normkit._backends.cpu.machine import AVX, AVX512, CONVERTS_BFLOAT16, LANES
 
-Pointer: TypeAlias = Any
+type Pointer = Any
 
 binding.initialize_native_asmparser()  # for the one instruction in `_emit_stream`
 

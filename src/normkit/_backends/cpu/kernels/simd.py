@@ -6,7 +6,7 @@ row one masked operation.
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -16,10 +16,10 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from normkit._backends.cpu.machine import LANES
 
 # In kernel annotations: values that exist only inside compiled code.
-Vector: TypeAlias = Any
-Flags: TypeAlias = Any
+type Vector = Any
+type Flags = Any
 
-Emitter: TypeAlias = tuple[Any, Callable[..., Any]]
+type Emitter = tuple[Any, Callable[..., Any]]
 
 
 class VectorType(types.Type):

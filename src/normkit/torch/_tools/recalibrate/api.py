@@ -7,7 +7,7 @@ import numbers
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
@@ -22,7 +22,6 @@ from normkit.torch._tools.intercept import evaluating, intercepted
 from normkit.torch._tools.moments import differences
 from normkit.torch._tools.recalibrate.passes import Measured, Passes, from_all_ranks, stored
 
-Model = TypeVar("Model", bound=nn.Module)
 Layers = str | nn.Module | Iterable[str | nn.Module]
 _FROZEN = "it is frozen"
 _NOT_REACHED = "no batch reached it, or its class computes the norm itself"
@@ -141,7 +140,7 @@ def _outcome(names: dict[Any, str], finished: dict[Any, Measured]) -> Recalibrat
     return RecalibrationReport(changed, left)
 
 
-def recalibrate(
+def recalibrate[Model: nn.Module](
     model: Model,
     batches: Iterable[Any],
     *,
