@@ -182,10 +182,9 @@ def test_ultralytics_fuses_saves_and_loads(tmp_path):
     assert_all_near(*found, 1e-6)
 
 
-def test_ultralytics_trains_by_the_recipe_in_the_docs(tmp_path, monkeypatch):
+def test_ultralytics_trains_by_the_recipe_in_the_docs(tmp_path):
     from ultralytics import YOLO
 
-    monkeypatch.setattr("ultralytics.data.utils.check_font", lambda *arguments: None)  # it would download one
     rng = np.random.default_rng(0)
     for folder in ("images", "labels"):
         (tmp_path / folder).mkdir()
