@@ -1,6 +1,7 @@
 """Norms of other libraries' classes: those that `recognition` finds, and those that users register."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -247,12 +248,17 @@ def route_for(module: nn.Module, x: Tensor) -> Route | None:
     return route
 
 
+@functools.lru_cache(maxsize=1024)
+def _defaults_after_input(forward: Callable[..., object]) -> dict[str, object]:
+    """Reading a signature takes longer than a small norm."""
+    return {name: parameter.default for name, parameter in [*language.signature_of(forward).parameters.items()][2:]}
+
+
 def are_defaults(module: nn.Module, others: list[object], keywords: dict[str, object]) -> bool:
     """Of the arguments after the input."""
-    parameters = list(language.signature_of(type(module).forward).parameters.values())[2:]
-    given = dict(zip([parameter.name for parameter in parameters], others, strict=False)) | keywords
-    defaults = {parameter.name: parameter.default for parameter in parameters}
-    return len(others) <= len(parameters) and all(name in defaults and given[name] is defaults[name] for name in given)
+    defaults = _defaults_after_input(type(module).forward)
+    given = dict(zip(defaults, others, strict=False)) | keywords
+    return len(others) <= len(defaults) and all(name in defaults and given[name] is defaults[name] for name in given)
 
 
 def run_registered(module: nn.Module, x: Tensor, following: Following) -> Tensor:
