@@ -46,6 +46,14 @@ class _PieceLibrary(JITCodeLibrary):
 class _KernelLibrary(JITCodeLibrary):
     """Optimized once, without the loop passes: the vectors are explicit, and copies of loops only cost time."""
 
+    def add_ir_module(self, module: Any) -> None:
+        # A vector that is spilled across the end of a page makes its loop several times slower.
+        for function in module.functions:
+            if not function.is_declaration:
+                function.attributes.add("nounwind")  # llvmlite omits the alignment if it stands alone
+                function.attributes.alignstack = 64
+        super().add_ir_module(module)
+
     def _optimize_final_module(self) -> None:
         tuning = binding.create_pipeline_tuning_options(speed_level=2)
         tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
