@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torchvision
-from report import DEVICE, run_sections, show
+from report import DEVICE, monai_networks, run_sections, show
 from torch import nn
 from torch.fx.experimental.optimization import fuse
 
@@ -72,7 +72,6 @@ def joint() -> None:
 
 def _models() -> dict[str, tuple[nn.Module, torch.Tensor]]:
     import diffusers
-    import monai
 
     layouts, cases = {"first": torch.contiguous_format, "last": torch.channels_last}, {}
     for name, layout in [("mobilenet_v2", "first"), ("mobilenet_v2", "last"), ("efficientnet_b0", "first"),
@@ -83,13 +82,13 @@ def _models() -> dict[str, tuple[nn.Module, torch.Tensor]]:
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
     vae = diffusers.AutoencoderKL(**blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2)
     cases["Stable Diffusion's VAE"] = vae, torch.randn(1, 3, 128, 128)
-    unet = monai.networks.nets.DynUNet(3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3)
+    unet = monai_networks().DynUNet(3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3)
     cases["DynUNet"] = unet, torch.randn(1, 1, 48, 48, 48)
     return cases
 
 
 def training() -> None:
-    """A step converted, with `low_memory`, and for some under torch.compile. Needs the `libraries` extra."""
+    """A step converted, with `low_memory`, and for some under torch.compile."""
     for name, (model, x) in _models().items():
         models = {"eager": model.to(DEVICE), "converted": converted(model), "low memory": converted(model, True)}
         if name in COMPILED:

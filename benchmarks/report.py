@@ -2,12 +2,21 @@
 
 import argparse
 from collections.abc import Callable
+from types import ModuleType
+from unittest import mock
 
 import torch
 
 from normkit._cli.timing import environment
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def monai_networks() -> ModuleType:
+    """MONAI 1.6 marks two classes for TorchScript, which PyTorch 2.16 lacks."""
+    with mock.patch.object(torch.jit, "interface", lambda kind: kind, create=True):
+        from monai.networks import nets
+    return nets
 
 
 def show(name: str, times: dict[str, float]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from networks import converted, step
-from report import DEVICE, run_sections, show
+from report import DEVICE, monai_networks, run_sections, show
 from torch import Tensor, nn
 
 import normkit.torch as nk
@@ -136,11 +136,10 @@ def _language_model(kind: str, **options: int) -> tuple[nn.Module, dict[str, Any
 
 def _models() -> dict[str, tuple[nn.Module, Any, torch.dtype]]:
     import diffusers
-    import monai
     import transformers
 
     dit = diffusers.DiTTransformer2DModel(num_layers=4)
-    unet = monai.networks.nets.UNet(3, 1, 2, channels=(16, 32, 64, 128, 256), strides=(2, 2, 2, 2), num_res_units=2)
+    unet = monai_networks().UNet(3, 1, 2, channels=(16, 32, 64, 128, 256), strides=(2, 2, 2, 2), num_res_units=2)
     latents = {
         "hidden_states": torch.randn(4, 4, 32, 32),
         "timestep": torch.ones(4),
