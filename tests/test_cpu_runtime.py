@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import mmap
 import multiprocessing
 import os
@@ -21,6 +22,7 @@ from normkit._backends.cpu import machine
 from normkit._backends.cpu.compiler import _KERNEL_OPTIONS
 from normkit._backends.cpu.kernels import entry
 from normkit._backends.cpu.kernels.call import NORM, CallType, Variant
+from normkit._backends.cpu.kernels.memory import PointerType, load, store
 from normkit.numpy import BatchNorm1D, LayerNorm
 
 
@@ -121,6 +123,7 @@ def test_kernels_are_vectorized_and_call_nothing(order):
     assembly = numba.cfunc(signature, **_KERNEL_OPTIONS)(entry.forward)._library.get_asm_str()
     kernel = assembly[: assembly.index(".Lfunc_end0")]
     assert re.search(r"vdivps\s.*[yz]mm", kernel) and not re.search(r"\bcallq?\s", kernel)
+    assert re.search(r"andq\s+\$-64, %rsp", kernel), "spilled vectors must not cross pages"
 
 
 def fenced(values, at_end):
@@ -136,6 +139,29 @@ def fenced(values, at_end):
     array = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
     array[...] = values
     return array
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+def test_a_vector_of_any_length_moves_its_own_elements(dtype):
+    pointer = PointerType(dtype)
+
+    @numba.cfunc(numba.void(pointer, pointer, pointer, numba.int64))
+    def move(source, target, whole, count):
+        vector = load(source, 0, count)
+        store(target, 0, count, vector)
+        store(whole, 0, machine.LANES, vector)
+
+    run = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64)(move.address)
+    values = torch.arange(1, machine.LANES + 1, dtype=getattr(torch, dtype))
+    for count, at_end in itertools.product(range(1, machine.LANES + 1), (False, True)):
+        raw, whole = values[:count].view(torch.uint8).numpy(), values + 1
+        source, target = fenced(raw, at_end), fenced(raw * 0, at_end)
+        run(source.ctypes.data, target.ctypes.data, whole.data_ptr(), count)
+        np.testing.assert_array_equal(target, raw)
+        assert torch.equal(whole, values * (values <= count))
+    run(None, None, whole.data_ptr(), 0)
+    assert not whole.any()
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs mprotect")

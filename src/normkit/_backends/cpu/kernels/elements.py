@@ -4,13 +4,15 @@ A vector is `count` elements from `index` on. `keep` marks its counted lanes, an
 place among the gate bits. Before the activation, z = (x - centre) * scale + shift + residual.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from normkit._backends.cpu.compiler import by_variant, piece
 from normkit._backends.cpu.kernels.activations import activate, activation_gradient, gate_closed, through_gate
 from normkit._backends.cpu.kernels.call import Call
 from normkit._backends.cpu.kernels.memory import append_bits, filled, load, prefetch, present, read_bits, store, stream
 from normkit._backends.cpu.kernels.simd import Flags, Vector, fma, where
+from normkit._backends.cpu.machine import AVX512, LANES
 
 
 class Affine(NamedTuple):
@@ -20,6 +22,18 @@ class Affine(NamedTuple):
     leak: Vector  # the negative slope
 
 
+def _step(function: Callable[..., Any]) -> Any:
+    """A piece that is inlined twice, so that a whole vector pays nothing for the masks of a last, partial one."""
+    inlined = piece(function)
+
+    def step(call: Call, index: int, count: int, *others: Any) -> Any:
+        if count == LANES:
+            return inlined(call, index, LANES, *others)
+        return inlined(call, index, count, *others)
+
+    return inlined if AVX512 else piece(step)  # there, masks cost next to nothing
+
+
 @piece
 def parameters(call: Call, channel: int, count: int) -> tuple[Vector, Vector]:
     gamma = load(call.weight, channel, count) if present(call.weight) else filled(call.weight, 1.0)
@@ -27,17 +41,19 @@ def parameters(call: Call, channel: int, count: int) -> tuple[Vector, Vector]:
     return gamma, beta
 
 
-@piece
+@_step
 def add_moments(
     call: Call, index: int, count: int, keep: Flags, unit: Vector, offset: Vector, sums: Vector, squares: Vector
 ) -> tuple[Vector, Vector]:
     """Sums of x * unit + offset: the distance from a pivot near the mean, so a large mean cancels nothing."""
     prefetch(call.x, index + call.reduce_ahead)
-    distance = where(keep, fma(load(call.x, index, count), unit, offset), 0.0)
+    distance = fma(load(call.x, index, count), unit, offset)
+    if call.masked or count < LANES:
+        distance = where(keep, distance, 0.0)
     return sums + distance, fma(distance, distance, squares)
 
 
-@piece
+@_step
 def write_output(call: Call, index: int, count: int, keep: Flags, bit: int, affine: Affine) -> None:
     prefetch(call.x, index + call.write_ahead)
     if call.adds_shortcut:
@@ -79,7 +95,7 @@ def _gradient_from_input(
 gradient_of_z = by_variant(lambda variant: _gradient_from_bits if variant.keeps_bits else _gradient_from_input)
 
 
-@piece
+@_step
 def read_gradient(call: Call, index: int, count: int, keep: Flags, bit: int, affine: Affine) -> tuple[Vector, ...]:
     """dz, x - centre and the slope's term, for the gradient sums."""
     prefetch(call.x, index + call.reduce_ahead)
@@ -98,7 +114,7 @@ def read_gradient(call: Call, index: int, count: int, keep: Flags, bit: int, aff
     return dz, centred, leaked
 
 
-@piece
+@_step
 def write_gradient(
     call: Call, index: int, count: int, keep: Flags, affine: Affine, slope: Vector, intercept: Vector
 ) -> None:

@@ -20,6 +20,7 @@ from normkit._backends.cpu.kernels.simd import (
     constant,
     emit_first_lanes,
     lanes_of,
+    picked,
     suffix,
 )
 from normkit._backends.cpu.machine import AVX, AVX512, CONVERTS_BFLOAT16, LANES
@@ -156,8 +157,7 @@ def filled(_: Any, pointer: Any, value: Any) -> Emitter:
     return pointer.vector(pointer, pointer.vector.scalar), emit
 
 
-def _whole_or_masked(builder: Any, count: Any, whole: Any, masked: Any) -> None:
-    """Masked access is kept for the tail: it is slow without AVX-512, and slower than plain access with it."""
+def _whole_or_partial(builder: Any, count: Any, whole: Any, partial: Any) -> None:
     if isinstance(count, ir.Constant) and count.constant == LANES:
         whole()
     else:
@@ -165,11 +165,58 @@ def _whole_or_masked(builder: Any, count: Any, whole: Any, masked: Any) -> None:
             with full:
                 whole()
             with tail:
-                masked()
+                partial()
 
 
 def _vector_address(builder: Any, pointer: PointerType, base: Any, index: Any) -> Any:
     return builder.bitcast(builder.gep(base, [index]), lanes_of(STORED[pointer.element]).as_pointer())
+
+
+def _part(builder: Any, address: Any, count: Any, size: int) -> tuple[Any, Any]:
+    """With `count` elements cut into falling powers of two: whether a part has `size`, and its address.
+
+    Tails move in such parts without AVX-512, where masked access is slow, or goes one lane at a time.
+    """
+    element = address.type.pointee.element
+    start = builder.gep(builder.bitcast(address, element.as_pointer()), [builder.and_(count, LONG(-2 * size))])
+    exists = builder.icmp_unsigned("!=", builder.and_(count, LONG(size)), LONG(0))
+    return exists, builder.bitcast(start, ir.VectorType(element, size).as_pointer())
+
+
+def _opaque(builder: Any, count: Any) -> Any:
+    """Or else LLVM would work out the tails' addresses in every turn of a loop, as several tails share them."""
+    return builder.asm(ir.FunctionType(LONG, [LONG]), "", "=r,0", [count], True)
+
+
+def _load_tail(builder: Any, address: Any, count: Any) -> Any:
+    kind = address.type.pointee
+    if AVX512:
+        arguments = [address, INT(1), emit_first_lanes(builder, count), kind(None)]
+        return call_llvm(builder, f"llvm.masked.load.{suffix(kind)}.p0", kind, arguments)
+    rest, count = ir.VectorType(kind.element, 1)(None), _opaque(builder, count)
+    while (size := rest.type.count) < LANES:
+        exists, start = _part(builder, address, count, size)
+        padded, before = picked(builder, rest, rest.type(None), range(2 * size)), builder.block
+        with builder.if_then(exists):
+            joined, inside = picked(builder, builder.load(start, align=1), rest, range(2 * size)), builder.block
+        rest = builder.phi(joined.type)
+        rest.add_incoming(padded, before)
+        rest.add_incoming(joined, inside)
+    return rest
+
+
+def _store_tail(builder: Any, address: Any, raw: Any, count: Any) -> None:
+    if AVX512:
+        arguments = [raw, address, INT(1), emit_first_lanes(builder, count)]
+        call_llvm(builder, f"llvm.masked.store.{suffix(raw.type)}.p0", ir.VoidType(), arguments)
+        return
+    count = _opaque(builder, count)
+    while size := raw.type.count // 2:
+        exists, start = _part(builder, address, count, size)
+        low, high = (picked(builder, raw, raw, range(first, first + size)) for first in (0, size))
+        with builder.if_then(exists):
+            builder.store(low, start, align=1)
+        raw = builder.select(exists, high, low)
 
 
 @intrinsic
@@ -177,26 +224,27 @@ def load(_: Any, pointer: Any, index: Any, count: Any) -> Emitter:
     """`count` elements from `index` on, and zeros after them. Nothing beyond them is read."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind, address = lanes_of(STORED[pointer.element]), _vector_address(builder, pointer, *values[:2])
+        address = _vector_address(builder, pointer, *values[:2])
         with builder.goto_entry_block():
-            raw = builder.alloca(kind)
-
-        def masked() -> None:
-            arguments = [address, INT(1), emit_first_lanes(builder, values[2]), kind(None)]
-            builder.store(call_llvm(builder, f"llvm.masked.load.{suffix(kind)}.p0", kind, arguments), raw)
-
-        _whole_or_masked(builder, values[2], lambda: builder.store(builder.load(address, align=1), raw), masked)
+            raw = builder.alloca(address.type.pointee)
+        _whole_or_partial(
+            builder,
+            values[2],
+            whole=lambda: builder.store(builder.load(address, align=1), raw),
+            partial=lambda: builder.store(_load_tail(builder, address, values[2]), raw),
+        )
         return decode(builder, pointer.element, builder.load(raw))
 
     return pointer.vector(pointer, types.int64, types.int64), emit
 
 
 def _emit_store(builder: Any, address: Any, raw: Any, count: Any) -> None:
-    def masked() -> None:
-        arguments = [raw, address, INT(1), emit_first_lanes(builder, count)]
-        call_llvm(builder, f"llvm.masked.store.{suffix(raw.type)}.p0", ir.VoidType(), arguments)
-
-    _whole_or_masked(builder, count, lambda: builder.store(raw, address, align=1), masked)
+    _whole_or_partial(
+        builder,
+        count,
+        whole=lambda: builder.store(raw, address, align=1),
+        partial=lambda: _store_tail(builder, address, raw, count),
+    )
 
 
 @intrinsic
@@ -219,7 +267,7 @@ def _emit_stream(builder: Any, address: Any, raw: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [address.type, register])
     for part in range(words.count // register.count):
         lanes = range(part * register.count, (part + 1) * register.count)
-        value = builder.shuffle_vector(raw, raw, ir.Constant(ir.VectorType(INT, register.count), list(lanes)))
+        value = picked(builder, raw, raw, lanes)
         builder.asm(
             kind, "vmovntdq $1, ($0)", "r,v" if AVX512 else "r,x", [builder.gep(address, [LONG(part)]), value], True
         )

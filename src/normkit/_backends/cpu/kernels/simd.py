@@ -1,11 +1,11 @@
 """Vectors of `LANES` numbers as Numba values, with the usual operators. Scalars broadcast.
 
 Explicit vectors fix the order of every sum, so no kernel needs fast-math, and make the tail of a
-row one masked operation.
+row one more operation.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -50,6 +50,11 @@ def broadcast(builder: Any, scalar: Any) -> Any:
     empty = ir.Constant(lanes_of(scalar.type), ir.Undefined)
     first = builder.insert_element(empty, scalar, ir.IntType(32)(0))
     return builder.shuffle_vector(first, empty, constant(ir.IntType(32), 0))
+
+
+def picked(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
+    """A vector of these lanes, which count through `a` and then `b`."""
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), list(lanes)))
 
 
 def call_llvm(builder: Any, name: str, result: Any, arguments: list[Any], **options: Any) -> Any:
@@ -169,17 +174,14 @@ def totals(_: Any, first: Any, second: Any) -> Emitter:
     """The sums of two vectors' lanes, added pairwise, as float64. Together they need fewer steps."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        def picked(a: Any, b: Any, lanes: list[int]) -> Any:
-            return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), lanes))
-
         def halved(value: Any) -> Any:
             size = value.type.count
-            return builder.fadd(*(picked(value, value, list(range(i, i + size // 2))) for i in (0, size // 2)))
+            return builder.fadd(*(picked(builder, value, value, range(i, i + size // 2)) for i in (0, size // 2)))
 
         a, b = map(halved, values)
         size = LANES // 2
         evens = [lane + side for lane in range(0, size, 2) for side in (0, size)]
-        both = builder.fadd(picked(a, b, evens), picked(a, b, [lane + 1 for lane in evens]))
+        both = builder.fadd(picked(builder, a, b, evens), picked(builder, a, b, [lane + 1 for lane in evens]))
         while both.type.count > 2:
             both = halved(both)
         both = builder.fpext(both, ir.VectorType(ir.DoubleType(), 2))

@@ -11,17 +11,12 @@ from numba import types
 from numba.extending import intrinsic
 
 from normkit._backends.cpu.compiler import piece
-from normkit._backends.cpu.kernels.memory import INT, LONG, STORED, Pointer, decode, encode, load, prefetch, stream
-from normkit._backends.cpu.kernels.simd import Emitter
+from normkit._backends.cpu.kernels.memory import LONG, STORED, Pointer, decode, encode, load, prefetch, stream
+from normkit._backends.cpu.kernels.simd import Emitter, picked
 from normkit._backends.cpu.machine import LANES
 
 GROUP = 8
 _ROUNDS = 3  # of interleaving, each of which turns an element's index by one bit
-
-
-def _picked(builder: Any, a: Any, b: Any, lanes: Any) -> Any:
-    lanes = list(lanes)
-    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(INT, len(lanes)), lanes))
 
 
 def _row_addresses(builder: Any, pointer: Any, base: Any, step: Any) -> list[Any]:
@@ -38,9 +33,9 @@ def _store_columns(_: Any, pointer: Any, step: Any, columns: Any) -> Emitter:
         woven = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
         for _ in range(_ROUNDS):
             pairs = zip(vectors[: GROUP // 2], vectors[GROUP // 2 :], strict=True)
-            vectors = [_picked(builder, a, b, lanes) for a, b in pairs for lanes in woven]
+            vectors = [picked(builder, a, b, lanes) for a, b in pairs for lanes in woven]
         raws = [encode(builder, pointer.element, vector) for vector in vectors]
-        rows = [_picked(builder, raw, raw, range(at, at + GROUP)) for raw in raws for at in range(0, LANES, GROUP)]
+        rows = [picked(builder, raw, raw, range(at, at + GROUP)) for raw in raws for at in range(0, LANES, GROUP)]
         for row, address in zip(rows, _row_addresses(builder, pointer, *values[:2]), strict=True):
             builder.store(row, address, align=1)
 
@@ -53,11 +48,11 @@ def _load_columns(_: Any, pointer: Any, step: Any) -> Emitter:
         parts = [builder.load(address, align=1) for address in _row_addresses(builder, pointer, *values)]
         while len(parts) > GROUP:
             pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [_picked(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+            parts = [picked(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
         vectors = [decode(builder, pointer.element, part) for part in parts]
         for _ in range(_ROUNDS):
             neighbours = list(zip(vectors[::2], vectors[1::2], strict=True))
-            vectors = [_picked(builder, a, b, range(odd, 2 * LANES, 2)) for odd in (0, 1) for a, b in neighbours]
+            vectors = [picked(builder, a, b, range(odd, 2 * LANES, 2)) for odd in (0, 1) for a, b in neighbours]
         return context.make_tuple(builder, signature.return_type, vectors)
 
     return types.UniTuple(pointer.vector, GROUP)(pointer, types.int64), emit
