@@ -32,6 +32,7 @@ def test_ten_thousand_steps_with_changing_shapes_grow_nothing(use_backend):
         most = 0
         for step in range(steps):
             x = torch.randn(draw.randint(1, 4), 4, draw.randint(2, 70), draw.randint(2, 70))
+            x = x if step else torch.randn(4, 4, 2, 2)  # the rare shape that takes another loop order
             model(x).sum().backward()
             layer.backward(layer(x.numpy()))
             most = max(most, sys.getallocatedblocks() if step % 20 == 0 else 0)
