@@ -47,7 +47,7 @@ class _KernelLibrary(JITCodeLibrary):
     """Optimized once, without the loop passes: the vectors are explicit, and copies of loops only cost time."""
 
     def add_ir_module(self, module: Any) -> None:
-        # A vector that is spilled across the end of a page makes its loop several times slower.
+        # A vector that is spilled across the end of a page can double its loop's time.
         for function in module.functions:
             if not function.is_declaration:
                 function.attributes.add("nounwind")  # llvmlite omits the alignment if it stands alone

@@ -158,6 +158,7 @@ def filled(_: Any, pointer: Any, value: Any) -> Emitter:
 
 
 def _whole_or_partial(builder: Any, count: Any, whole: Any, partial: Any) -> None:
+    """Even with AVX-512, masked access is slower than plain access, so it is kept for the tail."""
     if isinstance(count, ir.Constant) and count.constant == LANES:
         whole()
     else:
