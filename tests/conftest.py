@@ -15,8 +15,10 @@ if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 from normkit._backends import triton  # noqa: E402
+from normkit._backends.cpu import threads, tuning  # noqa: E402
 from normkit._core import cache, settings  # noqa: E402
 from normkit.torch._compat import private  # noqa: E402
+from normkit.torch._run import checkpointing  # noqa: E402
 
 # The cases that cost most in Triton's interpreter or in compiling. Their siblings stay in the quick suite.
 COSTLY = {
@@ -91,6 +93,23 @@ def poisoned_memory(monkeypatch):
     monkeypatch.setattr(cache, "plans", {})
     monkeypatch.setattr(private, "empty_on_cpu", poison(private.empty_on_cpu))
     monkeypatch.setattr(private, "empty_on_gpu", poison(private.empty_on_gpu))
+
+
+@pytest.fixture
+def tile_finely(use_backend, monkeypatch):
+    """Tiny thresholds make small inputs take the CPU's paths for large ones, with workers that take turns."""
+    small = {"THREADED_FROM": 1, "STREAMED_FROM": 0, "SMALL_TILE": 256, "CACHED_TILE": 1024, "LARGEST_TILE": 2048}
+    small |= {"PIECE": 512, "CONTIGUOUS": 64, "LONG_ROW": 200, "ROW_PIECE": 48, "LONG_RUN": 1}
+    for name, value in (small | {"WIDEST_ROW": 2000, "ROWS_TO_REDUCE": 8, "ROWS_TO_APPLY": 4}).items():
+        monkeypatch.setattr(tuning, name, value)
+    monkeypatch.setattr(threads, "forked", True)
+
+    def use(workers):
+        monkeypatch.setattr(checkpointing, "_threads", lambda: workers)
+        return device
+
+    device = use_backend("numba")
+    return use
 
 
 @pytest.fixture

@@ -167,7 +167,10 @@ def test_a_vector_of_any_length_moves_its_own_elements(dtype):
 @pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize("shape", [(7, 3), (70, 33), (3, 5, 49), (40, 5, 3), (2, 1, 1025)])
-def test_nothing_is_read_out_of_bounds(shape, at_end):
+@pytest.mark.parametrize("as_if_large", [False, True])
+def test_nothing_is_read_out_of_bounds(shape, at_end, as_if_large, request):
+    if as_if_large:
+        request.getfixturevalue("tile_finely")(workers=2)
     x = np.random.default_rng(0).normal(size=shape)
     for layer in (BatchNorm1D(), LayerNorm(shape[-1])):
         wanted = layer(x), layer.backward(x**2)

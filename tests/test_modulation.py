@@ -14,9 +14,7 @@ from torch.nn import functional as F
 
 import normkit.numpy
 import normkit.torch as nk
-from normkit._backends.cpu import threads, tuning
 from normkit._core import settings
-from normkit.torch._run import checkpointing
 from normkit.torch._run.plan import Plan
 
 KINDS = ["batch", "instance", "group", "layer", "rms"]
@@ -141,14 +139,9 @@ def test_layers(kind, variant, device, poisoned_memory):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("variant", ["modulated", "prelu"])
-def test_every_way_of_tiling_on_the_cpu(kind, variant, use_backend, monkeypatch, poisoned_memory):
-    device = use_backend("numba")
-    small = {"THREADED_FROM": 1, "STREAMED_FROM": 0, "SMALL_TILE": 256, "CACHED_TILE": 1024, "LARGEST_TILE": 2048}
-    for name, value in (small | {"PIECE": 512, "CONTIGUOUS": 64, "LONG_ROW": 200, "ROW_PIECE": 48}).items():
-        monkeypatch.setattr(tuning, name, value)
-    monkeypatch.setattr(threads, "forked", True)
+def test_every_way_of_tiling_on_the_cpu(kind, variant, tile_finely, poisoned_memory):
     for seed in range(100, 140):
-        monkeypatch.setattr(checkpointing, "_threads", lambda seed=seed: 1 + seed % 7)
+        device = tile_finely(workers=1 + seed % 7)
         check(seed, kind, variant, 60_000, device)
 
 

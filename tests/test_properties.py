@@ -6,9 +6,7 @@ import pytest
 import torch
 from oracle import FIXED_ACTIVATIONS, Problem, check, random_problem, run_numpy, run_torch
 
-from normkit._backends.cpu import threads, tuning
 from normkit._core import settings
-from normkit.torch._run import checkpointing
 
 KINDS = ["batch", "instance", "group", "layer", "rms"]
 # Each of these compiles its own kernels.
@@ -42,16 +40,26 @@ def test_torch_layers(kind, variant, device, poisoned_memory):
 
 
 @pytest.mark.parametrize(("kind", "variant"), CASES)
-def test_every_way_of_tiling_on_the_cpu(kind, variant, use_backend, monkeypatch, poisoned_memory):
-    """Tiny thresholds make small inputs take the paths of large ones, with several workers."""
-    device = use_backend("numba")
-    small = {"THREADED_FROM": 1, "STREAMED_FROM": 0, "SMALL_TILE": 256, "CACHED_TILE": 1024, "LARGEST_TILE": 2048}
-    for name, value in (small | {"PIECE": 512, "CONTIGUOUS": 64, "LONG_ROW": 200, "ROW_PIECE": 48}).items():
-        monkeypatch.setattr(tuning, name, value)
-    monkeypatch.setattr(threads, "forked", True)
+def test_every_way_of_tiling_on_the_cpu(kind, variant, tile_finely, poisoned_memory):
     for seed in range(100, 125):
-        monkeypatch.setattr(checkpointing, "_threads", lambda seed=seed: 1 + seed % 5)
+        device = tile_finely(workers=1 + seed % 5)
         check(random_problem(seed, kind, most=60_000, **variant), functools.partial(run_torch, device=device))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("training", [True, False])
+def test_streamed_runs_that_start_anywhere(variant, training, tile_finely, poisoned_memory):
+    for workers, span in enumerate((17, 81, 601), 1):
+        problem = Problem("batch", (3, 11, span), training=training, mean=3, **variant)
+        check(problem, functools.partial(run_torch, device=tile_finely(workers=workers)))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("training", [True, False])
+def test_workers_that_share_wide_rows(variant, training, tile_finely, poisoned_memory):
+    for shape in ((40, 1101), (31, 130, 9), (25, 2500)):
+        problem = Problem("batch", shape, training=training, mean=3, **variant)
+        check(problem, functools.partial(run_torch, device=tile_finely(workers=3)))
 
 
 @pytest.mark.parametrize("variant", VARIANTS[:3])

@@ -15,6 +15,7 @@ from normkit._backends.cpu.kernels.call import Variant
 from normkit._backends.cpu.kernels.memory import BIT_SLACK
 from normkit._backends.cpu.plan import padded
 from normkit._backends.cpu.threads import MOST_THREADS, Team
+from normkit._backends.cpu.tiling import can_stream
 from normkit._core.backend import PointwiseInputs, Unavailable
 from normkit._core.call import Job
 from normkit._core.layout import Window
@@ -87,8 +88,8 @@ class CpuPointwise:
             pivot=pivot.to(self.real),
             scratch=x.new_zeros(self.workers, pointwise.BLOCK, self.narrow + self.wide, dtype=self.real),
             negative_slope=self.job.negative_slope,
-            streams=streams and self.span == 1,
-            streams_planes=streams,
+            streams=streams and self.span == 1 and can_stream(self.outputs, x.itemsize),
+            streams_planes=streams and can_stream(self.span, x.itemsize),
             reduce_ahead=2 * pointwise.HEIGHT * self.outputs,
             **{name: getattr(self, name) for name in ("rows", "span", "inputs", "outputs", "narrow", "wide")},
             **arrays,
@@ -179,6 +180,6 @@ class CpuPool:
         self.launch(self.chooser, _pack_pooling, x=x, table=signs, pooled=winners, choices=choices, **self.sizes)
 
     def spread(self, x: Tensor, *, line: Tensor, dwinners: Tensor, choices: Tensor, dx: Tensor) -> None:
-        self.launch(
-            self.spreader, _pack_pooling, x=x, table=line, pooled=dwinners, choices=choices, out=dx, **self.sizes
-        )
+        arrays = {"x": x, "table": line, "pooled": dwinners, "choices": choices, "out": dx}
+        streams = can_stream(self.sizes["channels"], x.itemsize)
+        self.launch(self.spreader, _pack_pooling, streams=streams, **arrays, **self.sizes)

@@ -20,5 +20,7 @@ AVX512 = {"avx512bw", "avx512vl"} <= FEATURES
 CONVERTS_BFLOAT16 = AVX512 and "avx512bf16" in FEATURES
 CONVERTS_FLOAT16 = not X86 or "f16c" in FEATURES
 
+CACHE_LINE = 64  # bytes
+
 # Two or more registers of float32, so that chains of additions overlap.
 LANES = 32 if AVX512 else 16

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from normkit._backends.cpu import tuning
-from normkit._backends.cpu.machine import AVX, LANES
+from normkit._backends.cpu.machine import AVX, CACHE_LINE, LANES
 from normkit._core.call import Job
 from normkit._core.layout import ITEM_SIZES, Layout
 
@@ -47,11 +47,18 @@ def choose_tiling(job: Job, threads: int) -> Tiling:
 
 def streams(job: Job, tiling: Tiling, *, backward: bool) -> bool:
     """Whether the output bypasses the caches."""
-    layout = job.layout
-    ragged = tiling.order == "runs" and layout.span < 8 * LANES and layout.span % LANES  # few whole cache lines
+    view, item = tiling.layout, ITEM_SIZES[job.dtype]
+    stretch = view.span * (view.channels * tiling.fold if tiling.order == "columns" else 1)
+    # A run's ragged ends get cache lines of their own, if a vector is whole lines.
+    long_run = tiling.order == "runs" and stretch * item >= tuning.LONG_RUN and LANES * item >= CACHE_LINE
     # Inference keeps little alive, so more of its outputs are still in cache for the next layer.
     least = tuning.STREAMED_FROM * (4 if job.from_running and not backward else 1)
-    return AVX and layout.size * ITEM_SIZES[job.dtype] >= least and not ragged
+    return AVX and view.size * item >= least and (long_run or can_stream(stretch, item))
+
+
+def can_stream(stretch: int, item: int) -> bool:
+    """For loops over `stretch` elements. Streamed stores among ordinary ones are several times slower than either."""
+    return stretch % LANES == 0 or stretch * item % CACHE_LINE == 0
 
 
 def _groups_make_rows(job: Job, workers: int) -> bool:
@@ -78,7 +85,11 @@ def prefetch_distances(job: Job, tiling: Tiling) -> tuple[int, int]:
     else:
         ahead = tuning.AHEAD // item
     cached = tiling.pieces == 1 and tile_bytes <= tuning.CACHED_TILE and not job.from_running
-    return ahead, next_tile if cached else ahead
+    write_ahead = next_tile if cached else ahead
+    if tiling.order == "columns" and width * item >= tuning.AHEAD:
+        # The next band of such lines would push this one out of the cache.
+        return 2 * LANES, write_ahead if cached or width < row else tuning.AHEAD // item
+    return ahead, write_ahead
 
 
 def _even(groups: int, most: int, blocks: int, workers: int) -> int:
@@ -135,7 +146,13 @@ def _tile_columns(job: Job, item: int, workers: int) -> Tiling:
     group_width = layout.members * layout.span
     width = layout.groups * group_width
     tile_groups, fold = layout.groups, 1
-    if width > 2 * tuning.STRIP_COLUMNS or (layout.rows < 256 and width >= 8 * LANES and layout.blocks < workers):
+    # Whole rows follow the order of memory, but each worker that shares them needs every column's coefficients.
+    if layout.rows >= (tuning.ROWS_TO_APPLY if job.from_running else tuning.ROWS_TO_REDUCE) * workers:
+        in_strips = width > tuning.WIDEST_ROW
+    else:
+        shared = layout.rows < 256 and width >= 8 * LANES and layout.blocks < workers
+        in_strips = shared or width > 2 * tuning.STRIP_COLUMNS
+    if in_strips:
         most = tuning.STRIP_COLUMNS if layout.rows > 64 else 2 * tuning.STRIP_COLUMNS
         tile_groups = _even(layout.groups, most // group_width, layout.blocks, workers)
         aligned = LANES // math.gcd(group_width, LANES)

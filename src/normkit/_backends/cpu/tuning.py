@@ -10,17 +10,23 @@ CACHED_TILE = 512 << 10  # stays in the second-level cache between its two passe
 LARGEST_TILE = 8 << 20  # larger statistics are cut
 PIECE = 2 << 20
 CONTIGUOUS = 8 << 10  # shorter stretches of memory are slow to fetch
+LONG_RUN = 1 << 10  # pays to stream, though its ends cannot be
 SCRATCH_STATISTICS = 32 << 10  # smaller ones that nobody keeps lie in the work area
 AHEAD = 4 << 10  # how far to prefetch
 
 # In elements.
 THREADED_FROM = 1 << 15  # below this, waking threads costs more than they save
 STRIP_COLUMNS = 512  # so that the coefficients stay in the first-level cache
+WIDEST_ROW = 1 << 14  # of columns; wider ones are always cut into strips
 LONG_ROW = 1 << 15  # longer rows are cut
 ROW_PIECE = 2048
 SHORT_RUN = 64
 # Of a module's input. Below this, inference would spend more in Python than it saves.
 INFERENCE_FROM = {"block": 1 << 18, "foreign norm": 1 << 16}
+
+# Rows for each worker, from which the workers share out whole rows of columns.
+ROWS_TO_REDUCE = 128
+ROWS_TO_APPLY = 16  # running statistics
 
 # How much is summed in float32, before the sums move to float64.
 STRETCH = 32 * LANES  # elements of a run or a row

@@ -15,7 +15,10 @@ RECORD = Record(
         "table": "real",  # rows of `channels`: gamma's sign; or dx's centre, slope and intercept
     },
     (),
-    ("images", "height", "width", "channels", "pooled_height", "pooled_width", "size", "stride", "padding", "workers"),
+    (
+        *("images", "height", "width", "channels", "pooled_height", "pooled_width", "size", "stride", "padding"),
+        *("workers", "streams"),
+    ),
 )
 
 
@@ -77,5 +80,5 @@ def spread(call: Call, steps: int, worker: int) -> None:
                         place += column + call.padding - across * call.stride
                         won = load(call.choices, index + channel, count) == place
                         dx += where(won, load(call.pooled, index + channel, count), 0.0)
-                stream(call.out, own, count, dx, True)
+                stream(call.out, own, count, dx, call.streams != 0)
     finish_streaming()

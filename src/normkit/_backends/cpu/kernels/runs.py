@@ -16,6 +16,19 @@ def _run_start(call: Call, tile: Tile, row: int, channel: int) -> int:
 
 
 @piece
+def _lead(call: Call, start: int) -> int:
+    """Where to begin, relative to a run that is written, so that its whole vectors are aligned for streaming."""
+    return -(start % LANES) if call.streams else 0
+
+
+@piece
+def _vector(tile: Tile, place: int) -> tuple[int, int]:
+    """The offset and size of the run's part of the vector at `place`."""
+    offset = max(place, 0)
+    return offset, min(place + LANES, tile.length) - offset
+
+
+@piece
 def _counted(call: Call, tile: Tile, row: int, offset: int, count: int) -> Flags:
     return load(call.mask, row * call.span + tile.start + offset, count) if call.masked else first_lanes(count)
 
@@ -63,8 +76,8 @@ def write_outputs(call: Call, tile: Tile) -> None:
         for channel in range(tile.groups * call.members):
             start = _run_start(call, tile, row, channel)
             affine = _affine(call, table, channel)
-            for offset in range(0, tile.length, LANES):
-                count = min(tile.length - offset, LANES)
+            for place in range(_lead(call, start), tile.length, LANES):
+                offset, count = _vector(tile, place)
                 keep = _counted(call, tile, row, offset, count)
                 write_output(call, start + offset, count, keep, bit + offset, affine)
             bit += tile.length
@@ -77,10 +90,10 @@ def sum_gradients(call: Call, tile: Tile) -> None:
         for channel in range(tile.groups * call.members):
             start = _run_start(call, tile, row, channel)
             affine = _affine(call, table, channel)
-            for stretch in range(0, tile.length, STRETCH):
+            for stretch in range(_lead(call, start) if call.one_pass else 0, tile.length, STRETCH):
                 plain = products = leaks = filled(table, 0.0)
-                for offset in range(stretch, min(stretch + STRETCH, tile.length), LANES):
-                    count = min(tile.length - offset, LANES)
+                for place in range(stretch, min(stretch + STRETCH, tile.length), LANES):
+                    offset, count = _vector(tile, place)
                     keep = _counted(call, tile, row, offset, count)
                     dz, centred, leaked = read_gradient(call, start + offset, count, keep, bit + offset, affine)
                     plain, products, leaks = plain + dz, fma(dz, centred, products), leaks + leaked
@@ -99,7 +112,7 @@ def write_gradients(call: Call, tile: Tile) -> None:
             affine = _affine(call, table, channel)
             slope = filled(table, table[SLOPE * call.plane + channel])
             intercept = filled(table, table[INTERCEPT * call.plane + channel])
-            for offset in range(0, tile.length, LANES):
-                count = min(tile.length - offset, LANES)
+            for place in range(_lead(call, start), tile.length, LANES):
+                offset, count = _vector(tile, place)
                 keep = _counted(call, tile, row, offset, count)
                 write_gradient(call, start + offset, count, keep, affine, slope, intercept)
