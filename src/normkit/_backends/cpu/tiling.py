@@ -48,9 +48,12 @@ def choose_tiling(job: Job, threads: int) -> Tiling:
 def streams(job: Job, tiling: Tiling, *, backward: bool) -> bool:
     """Whether the output bypasses the caches."""
     view, item = tiling.layout, ITEM_SIZES[job.dtype]
+    whole_lines = LANES * item >= CACHE_LINE
+    if tiling.order == "columns" and backward and job.from_running and not whole_lines:
+        return False  # this pass goes down the columns, and would leave each cache line half written
     stretch = view.span * (view.channels * tiling.fold if tiling.order == "columns" else 1)
-    # A run's ragged ends get cache lines of their own, if a vector is whole lines.
-    long_run = tiling.order == "runs" and stretch * item >= tuning.LONG_RUN and LANES * item >= CACHE_LINE
+    # A run's ragged ends can get cache lines of their own.
+    long_run = tiling.order == "runs" and stretch * item >= tuning.LONG_RUN and whole_lines
     # Inference keeps little alive, so more of its outputs are still in cache for the next layer.
     least = tuning.STREAMED_FROM * (4 if job.from_running and not backward else 1)
     return AVX and view.size * item >= least and (long_run or can_stream(stretch, item))
