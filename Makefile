@@ -27,6 +27,7 @@ bench: .venv/bench
 	$(BIN)/python benchmarks/layers.py cpu --compile --json build/cpu.json
 	$(BIN)/python benchmarks/layers.py odd --turns 31 --json build/odd.json
 	$(BIN)/python benchmarks/layers.py odd --turns 31 --threads 1 --json 'build/odd on one thread.json'
+	$(BIN)/python benchmarks/layers.py random --turns 21 --json build/random.json
 	$(BIN)/python benchmarks/layers.py tiny --turns 31 --json build/tiny.json
 	$(BIN)/python benchmarks/layers.py interfaces --turns 31 --peers --json build/interfaces.json
 	$(BIN)/python benchmarks/chart.py build/*.json --out docs/images/speed.png

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -110,6 +111,20 @@ def _modes(case: Case) -> tuple[str, ...]:
     return ("train", "eval", "infer") if case.norm == "batch" else ("train", "infer")
 
 
+def _random_case(seed: int) -> Case:
+    """Of 4 to 40 MB, in sizes that nobody chose: kernels are easily fast on round ones alone."""
+    rng = random.Random(seed)
+    norm = rng.choice(["batch", "batch", "batch", "group", "instance", "layer", "rms"])
+    dtype = rng.choice(["float32", "float32", "bfloat16"])
+    elements = 10 ** rng.uniform(6.6, 7.6) / getattr(torch, dtype).itemsize
+    while True:
+        width, side = 8 * round(2 ** rng.uniform(1, 8.5)), round(2 ** rng.uniform(2, 7))
+        sample = (width,) if norm in ("layer", "rms") else (width, side, side)
+        if 1 <= (samples := int(elements / math.prod(sample))) <= (1024 if len(sample) > 1 else math.inf):
+            case = Case(norm, (samples, *sample), dtype, len(sample) > 1 and rng.random() < 0.5)
+            return case._replace(mode=rng.choice(_modes(case)))
+
+
 _ODD = [
     Case("batch", (1_000_000, 2)),
     Case("batch", (256, 10_000)),
@@ -173,6 +188,7 @@ SUITES = {
     "gpu": _grid(maps=[(256, 2048, 7, 7), (256, 256, 56, 56)], rows=[(256, 197, 768), (16, 2048, 4096)]),
     "tiny": _grid(maps=[(8, 16, 8, 8)], rows=[(8, 16, 64)]),
     "odd": [case._replace(mode=mode) for case in _ODD for mode in _modes(case)],
+    "random": [_random_case(seed) for seed in range(200)],
     "interfaces": [
         case._replace(mode=mode, interface=interface)
         for interface in ("layer", "function", "numpy")
