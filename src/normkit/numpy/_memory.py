@@ -11,9 +11,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from normkit._backends.cpu.machine import CACHE_LINE
+
 _RECYCLED_FROM = 512 << 10  # bytes; malloc recycles smaller blocks well enough
 _MOST_IDLE = 256 << 20
-_LINE = 64
 # Only appends and pops, which need no lock: a lease can end in any thread, and inside `empty_like`.
 _idle: deque[np.ndarray] = deque(maxlen=16)
 
@@ -31,7 +32,7 @@ class _Lease:
 
     def __init__(self, block: np.ndarray, like: np.ndarray) -> None:
         self.block = block
-        start = -(-address_of(block) // _LINE) * _LINE
+        start = -(-address_of(block) // CACHE_LINE) * CACHE_LINE
         self.__array_interface__ = {
             "version": 3,
             "data": (start, False),
@@ -65,4 +66,4 @@ def empty_like(x: np.ndarray) -> np.ndarray:
     """In C order. A large one starts on a cache line, which NumPy's allocator does not promise."""
     if x.nbytes < _RECYCLED_FROM:
         return np.empty(x.shape, x.dtype)
-    return np.asarray(_Lease(_take(x.nbytes + _LINE), x))
+    return np.asarray(_Lease(_take(x.nbytes + CACHE_LINE), x))

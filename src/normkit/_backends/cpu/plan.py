@@ -26,7 +26,7 @@ from normkit._backends.cpu.kernels.call import (
 )
 from normkit._backends.cpu.kernels.memory import BIT_SLACK
 from normkit._backends.cpu.kernels.tiles import PARTIAL_PLANES, SUM_PLANES, TABLE_PLANES, TOTAL_PLANES
-from normkit._backends.cpu.machine import LANES
+from normkit._backends.cpu.machine import CACHE_LINE, LANES
 from normkit._backends.cpu.threads import MOST_THREADS, Team
 from normkit._backends.cpu.tiling import choose_tiling, prefetch_distances, streams
 from normkit._core.activations import ACTIVATIONS
@@ -58,8 +58,8 @@ class _WorkArea(threading.local):
     address = 0
 
     def reserve(self, size: int) -> int:
-        memory = np.zeros(size + 8)
-        self.doubles = memory[-memory.ctypes.data % 64 // 8 :]
+        memory = np.zeros(size + CACHE_LINE // 8)
+        self.doubles = memory[-memory.ctypes.data % CACHE_LINE // 8 :]
         self.size, self.address = size, self.doubles.ctypes.data
         return self.address
 

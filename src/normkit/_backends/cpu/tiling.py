@@ -79,20 +79,20 @@ def prefetch_distances(job: Job, tiling: Tiling) -> tuple[int, int]:
     width, row = tiling.tile_groups * view.members * view.span, view.channels * view.span
     tile_bytes, next_tile = width * view.rows * item, width if width < row else view.rows * row
     lines = -(-tuning.AHEAD // (width * tiling.fold * item))
-    if tiling.order == "columns":
-        ahead = max(tuning.BAND, lines) * row * tiling.fold
-    elif tiling.order == "rows" and tiling.pieces > 1:
-        ahead = view.span
-    elif view.rows > 1 and width < row and width * item <= 16 * tuning.AHEAD:
-        ahead = lines * row
-    else:
-        ahead = tuning.AHEAD // item
-    cached = tiling.pieces == 1 and tile_bytes <= tuning.CACHED_TILE and not job.from_running
-    write_ahead = next_tile if cached else ahead
-    if tiling.order == "columns" and width * item >= tuning.AHEAD:
+    along, band = tuning.AHEAD // item, max(tuning.BAND, lines) * row * tiling.fold
+    if tiling.order == "columns" and width >= along:
         # The next band of such lines would push this one out of the cache.
-        return 2 * LANES, write_ahead if cached or width < row else tuning.AHEAD // item
-    return ahead, write_ahead
+        reducing, writing = 2 * LANES, band if width < row else along
+    elif tiling.order == "columns":
+        reducing = writing = band
+    elif tiling.order == "rows" and tiling.pieces > 1:
+        reducing = writing = view.span
+    elif view.rows > 1 and width < row and width <= 16 * along:
+        reducing = writing = lines * row
+    else:
+        reducing = writing = along
+    cached = tiling.pieces == 1 and tile_bytes <= tuning.CACHED_TILE and not job.from_running
+    return reducing, next_tile if cached else writing
 
 
 def _even(groups: int, most: int, blocks: int, workers: int) -> int:

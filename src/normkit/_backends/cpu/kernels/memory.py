@@ -23,7 +23,7 @@ from normkit._backends.cpu.kernels.simd import (
     picked,
     suffix,
 )
-from normkit._backends.cpu.machine import AVX, AVX512, CONVERTS_BFLOAT16, LANES
+from normkit._backends.cpu.machine import AVX, AVX512, CACHE_LINE, CONVERTS_BFLOAT16, LANES
 
 type Pointer = Any
 
@@ -312,7 +312,7 @@ def prefetch(_: Any, pointer: Any, index: Any) -> Emitter:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         start = builder.bitcast(builder.gep(values[0], [values[1]]), BYTE.as_pointer())
-        for line in range(0, LANES * context.get_abi_sizeof(STORED[pointer.element]), 64):
+        for line in range(0, LANES * context.get_abi_sizeof(STORED[pointer.element]), CACHE_LINE):
             arguments = [builder.gep(start, [LONG(line)]), INT(0), INT(2), INT(1)]
             call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
 
