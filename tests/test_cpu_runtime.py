@@ -19,7 +19,7 @@ from processes import NUMPY, python
 
 import normkit.torch as nk
 from normkit._backends.cpu import machine
-from normkit._backends.cpu.compiler import _KERNEL_OPTIONS
+from normkit._backends.cpu.compiler import _KERNEL_OPTIONS, piece
 from normkit._backends.cpu.kernels import entry
 from normkit._backends.cpu.kernels.call import NORM, CallType, Variant
 from normkit._backends.cpu.kernels.memory import PointerType, load, store
@@ -126,6 +126,25 @@ def test_kernels_are_vectorized_and_call_nothing(order):
     assert re.search(r"andq\s+\$-64, %rsp", kernel), "spilled vectors must not cross pages"
 
 
+def test_pieces_keep_no_copies_of_those_they_call():
+    @piece
+    def inner(n):
+        return n + 1
+
+    @piece
+    def middle(n):
+        return inner(n) * 3
+
+    @piece
+    def outer(n):
+        return middle(n) * 5
+
+    assert numba.cfunc("int64(int64)", **_KERNEL_OPTIONS)(lambda n: outer(n)).ctypes(1) == 30
+    for caller in (middle, outer):
+        (compiled,) = caller.overloads.values()
+        assert len(list(compiled.library.get_defined_functions())) == 1
+
+
 def fenced(values, at_end):
     """A copy that touches a page that may not be read."""
     pages = -(-values.nbytes // mmap.PAGESIZE)
@@ -162,6 +181,25 @@ def test_a_vector_of_any_length_moves_its_own_elements(dtype):
         assert torch.equal(whole, values * (values <= count))
     run(None, None, whole.data_ptr(), 0)
     assert not whole.any()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16"] + ["float16"] * machine.CONVERTS_FLOAT16)
+def test_stores_round_to_the_nearest_even_and_keep_every_nan(dtype):
+    @numba.cfunc(numba.void(PointerType("float32"), PointerType(dtype), numba.int64))
+    def narrow(source, target, size):
+        for index in range(0, size, machine.LANES):
+            # Arithmetic, as in every kernel, makes a signalling NaN a quiet one.
+            store(target, index, machine.LANES, load(source, index, machine.LANES) + 0.0)
+
+    ends = np.array([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
+    bits = np.random.default_rng(0).permutation((np.arange(1 << 16, dtype=np.uint32)[:, None] << 16 | ends).ravel())
+    values = torch.from_numpy(bits.view(np.float32))
+    wanted = values.to(getattr(torch, dtype))
+    stored = torch.zeros_like(wanted)
+    run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(narrow.address)
+    run(values.data_ptr(), stored.data_ptr(), len(values))
+    subnormal = values.abs() < torch.finfo(torch.float32).tiny  # AVX-512's own conversion makes these zero
+    torch.testing.assert_close(stored[~subnormal], wanted[~subnormal], rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs mprotect")

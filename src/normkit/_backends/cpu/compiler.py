@@ -36,10 +36,8 @@ class _PieceLibrary(JITCodeLibrary):
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
 
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
+    def finalize(self) -> None:
+        """Leaves its callees for the kernel to link. Numba would keep two copies of each in every caller, for good."""
         self._finalized = True
 
 
@@ -54,11 +52,24 @@ class _KernelLibrary(JITCodeLibrary):
                 function.attributes.alignstack = 64
         super().add_ir_module(module)
 
+    def finalize(self) -> None:
+        # Callers come first, as the linker drops a function that nothing calls yet.
+        self._linking_libraries = list(_callees_first(self, found={}))[::-1]
+        super().finalize()
+
     def _optimize_final_module(self) -> None:
         tuning = binding.create_pipeline_tuning_options(speed_level=2)
         tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
         builder = binding.create_pass_builder(self._codegen._tm, tuning)
         builder.getModulePassManager().run(self._final_module, builder)
+
+
+def _callees_first(library: Any, found: dict[Any, None]) -> dict[Any, None]:
+    for callee in library._linking_libraries:
+        if callee not in found:
+            _callees_first(callee, found)
+            found[callee] = None
+    return found
 
 
 def _pipeline(library: type) -> type:
