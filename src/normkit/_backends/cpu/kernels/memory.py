@@ -84,11 +84,26 @@ def encode(builder: Any, element: str, value: Any) -> Any:
     if element == "float16" or (CONVERTS_BFLOAT16 and isinstance(value.type, ir.VectorType)):
         narrow = ir.HalfType() if element == "float16" else _BFloat16()
         return builder.bitcast(builder.fptrunc(value, _like(value, narrow)), _like(value, SHORT))
-    bits, sixteen = builder.bitcast(value, _like(value, INT)), _integer(value, 16)
-    odd = builder.and_(builder.lshr(bits, sixteen), _integer(value, 1))
-    nearest_even = builder.lshr(builder.add(bits, builder.add(odd, _integer(value, 0x7FFF))), sixteen)
-    bits = builder.select(builder.fcmp_unordered("uno", value, value), _integer(value, 0x7FC0), nearest_even)
-    return builder.trunc(bits, _like(value, SHORT))
+    if isinstance(value.type, ir.VectorType):
+        return _round_to_bfloat16(builder, value)
+    return builder.extract_element(_round_to_bfloat16(builder, broadcast(builder, value)), INT(0))
+
+
+def _round_to_bfloat16(builder: Any, vector: Any) -> Any:
+    """To the nearest even, in 16-bit lanes, which halves the instructions. A NaN must be quiet, as arithmetic's are."""
+
+    def apply(name: str, a: Any, b: Any) -> Any:
+        return call_llvm(builder, f"llvm.{name}.{suffix(a.type)}", a.type, [a, b])
+
+    # AVX2 packs within each half of a register. Working in that order, which is its own inverse, saves a shuffle.
+    order = [*range(4), *range(8, 12), *range(4, 8), *range(12, 16)] if AVX and not AVX512 else range(LANES)
+    halves = builder.bitcast(vector, ir.VectorType(SHORT, 2 * LANES))
+    low, high = (picked(builder, halves, halves, [2 * lane + half for lane in order]) for half in (0, 1))
+    even = builder.and_(builder.not_(high), constant(SHORT, 1))
+    carry = builder.lshr(apply("usub.sat", low, even), constant(SHORT, 15))
+    # A carry must not turn a NaN into a zero: the minimum guards positive ones, and saturation negative ones.
+    nearest = apply("uadd.sat", apply("smin", high, constant(SHORT, 0x7FC0)), carry)
+    return picked(builder, nearest, nearest, order)
 
 
 @type_callable(operator.add)
