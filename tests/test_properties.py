@@ -62,6 +62,21 @@ def test_workers_that_share_wide_rows(variant, training, tile_finely, poisoned_m
         check(problem, functools.partial(run_torch, device=tile_finely(workers=3)))
 
 
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("training", [True, False])
+def test_batch_norm_on_small_maps(variant, training, tile_finely, poisoned_memory):
+    for workers, shape in enumerate([(4, 21, 4, 4), (70, 5, 32), (13, 40, 7, 7), (300, 3, 7, 7), (33, 136, 17)], 1):
+        problem = Problem("batch", shape, training=training, mean=3, **variant)
+        check(problem, functools.partial(run_torch, device=tile_finely(workers=workers)))
+
+
+@pytest.mark.parametrize("variant", VARIANTS[:3])
+def test_wide_samples_in_channels_last(variant, use_backend, poisoned_memory):
+    for kind, shape in [("group", (3, 1096, 6, 7)), ("group", (2, 4104, 3, 3)), ("instance", (5, 2056, 6, 6))]:
+        problem = Problem(kind, shape, groups=8, order=(0, 2, 3, 1), mean=3, **variant)
+        check(problem, functools.partial(run_torch, device=use_backend("numba")))
+
+
 @pytest.mark.parametrize("variant", VARIANTS[:3])
 def test_group_norm_on_many_small_maps(variant, use_backend, poisoned_memory):
     device = use_backend("numba")

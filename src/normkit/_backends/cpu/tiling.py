@@ -35,14 +35,12 @@ class Tiling(NamedTuple):
 def choose_tiling(job: Job, threads: int) -> Tiling:
     layout, item = job.layout, ITEM_SIZES[job.dtype]
     workers = threads if layout.size >= tuning.THREADED_FROM else 1
-    # Columns pay for a table entry each, which enough rows win back where runs are short.
-    short_runs = layout.span <= min(layout.rows, 32) * LANES // 16 and layout.span % LANES and not job.masked
     if job.by_rows:
         return _tile_rows(layout, item, workers, sets=1 if job.set_a_row else job.sets)
     if _groups_make_rows(job, workers):
         rows = Layout(blocks=layout.statistics, rows=1, groups=1, members=layout.members * layout.span, span=1)
         return _tile_rows(rows, item, workers)._replace(repeat=layout.span, period=layout.groups)
-    return (_tile_columns if layout.span == 1 or short_runs else _tile_runs)(job, item, workers)
+    return (_tile_columns if layout.span == 1 or _runs_make_columns(job, item) else _tile_runs)(job, item, workers)
 
 
 def streams(job: Job, tiling: Tiling, *, backward: bool) -> bool:
@@ -62,6 +60,16 @@ def streams(job: Job, tiling: Tiling, *, backward: bool) -> bool:
 def can_stream(stretch: int, item: int) -> bool:
     """For loops over `stretch` elements. Streamed stores among ordinary ones are several times slower than either."""
     return stretch % LANES == 0 or stretch * item % CACHE_LINE == 0
+
+
+def _runs_make_columns(job: Job, item: int) -> bool:
+    """Columns pay for a table entry each, which enough rows win back where runs are short."""
+    rows, span = job.layout.rows, job.layout.span
+    if span % LANES == 0:
+        longest = tuning.WHOLE_RUN_AS_COLUMNS
+    else:
+        longest = tuning.APPLIED_RUN_AS_COLUMNS if job.from_running and item > 2 else tuning.SHORT_RUN
+    return rows > 1 and span <= min(longest, rows * tuning.COLUMNS_FOR_A_ROW) and not job.masked
 
 
 def _groups_make_rows(job: Job, workers: int) -> bool:
@@ -154,7 +162,7 @@ def _tile_columns(job: Job, item: int, workers: int) -> Tiling:
         in_strips = width > tuning.WIDEST_ROW
     else:
         shared = layout.rows < 256 and width >= 8 * LANES and layout.blocks < workers
-        in_strips = shared or width > 2 * tuning.STRIP_COLUMNS
+        in_strips = shared or width > (tuning.WIDEST_SAMPLE_ROW if layout.blocks > 1 else 2 * tuning.STRIP_COLUMNS)
     if in_strips:
         most = tuning.STRIP_COLUMNS if layout.rows > 64 else 2 * tuning.STRIP_COLUMNS
         tile_groups = _even(layout.groups, most // group_width, layout.blocks, workers)
@@ -165,7 +173,8 @@ def _tile_columns(job: Job, item: int, workers: int) -> Tiling:
         # Whole vectors, and enough of them to be worth a turn of the outer loop.
         fold = LANES // math.gcd(width, LANES)
         fold *= -(-4 * LANES // (width * fold))
-        fold = fold if width * fold <= 4 * tuning.STRIP_COLUMNS and fold * 16 <= layout.rows else max(1, LANES // width)
+        small_table = fold <= 2 or width * fold <= 4 * tuning.STRIP_COLUMNS
+        fold = fold if small_table and fold * 16 <= layout.rows else max(1, LANES // width)
     tiles = layout.blocks * -(-layout.groups // tile_groups)
     tile_bytes = tile_groups * group_width * layout.rows * item
     pieces = min(_pieces(job, tiles, tile_bytes, layout.rows // (256 * fold), workers), layout.rows)

@@ -18,9 +18,14 @@ AHEAD = 4 << 10  # how far to prefetch
 THREADED_FROM = 1 << 15  # below this, waking threads costs more than they save
 STRIP_COLUMNS = 512  # so that the coefficients stay in the first-level cache
 WIDEST_ROW = 1 << 14  # of columns; wider ones are always cut into strips
+WIDEST_SAMPLE_ROW = 1 << 12  # the same, for samples that have few rows and statistics of their own
 LONG_ROW = 1 << 15  # longer rows are cut
 ROW_PIECE = 2048
 SHORT_RUN = 64
+# Short runs are taken as columns. Some gain less from that, and must be shorter still.
+WHOLE_RUN_AS_COLUMNS = 0 if AVX512 else 32  # whole vectors
+APPLIED_RUN_AS_COLUMNS = 64 if AVX512 else 32  # running statistics, above 16 bits
+COLUMNS_FOR_A_ROW = 2 if AVX512 else 4  # of each run
 # Of a module's input. Below this, inference would spend more in Python than it saves.
 INFERENCE_FROM = {"block": 1 << 18, "foreign norm": 1 << 16}
 
