@@ -21,11 +21,10 @@ WIDEST_ROW = 1 << 14  # of columns; wider ones are always cut into strips
 WIDEST_SAMPLE_ROW = 1 << 12  # the same, for samples that have few rows and statistics of their own
 LONG_ROW = 1 << 15  # longer rows are cut
 ROW_PIECE = 2048
-SHORT_RUN = 64
-# Short runs are taken as columns. Some gain less from that, and must be shorter still.
-WHOLE_RUN_AS_COLUMNS = 0 if AVX512 else 32  # whole vectors
-APPLIED_RUN_AS_COLUMNS = 64 if AVX512 else 32  # running statistics, above 16 bits
-COLUMNS_FOR_A_ROW = 2 if AVX512 else 4  # of each run
+SHORT_RUN = 64  # the longest that is taken as columns, but for the two kinds below, which gain less
+WHOLE_RUN_AS_COLUMNS = 0 if AVX512 else 32  # a run of whole vectors
+APPLIED_RUN_AS_COLUMNS = 64 if AVX512 else 32  # running statistics applied to more than 16 bits
+COLUMNS_FOR_A_ROW = 2 if AVX512 else 4  # how many elements of a run each row pays for
 # Of a module's input. Below this, inference would spend more in Python than it saves.
 INFERENCE_FROM = {"block": 1 << 18, "foreign norm": 1 << 16}
 

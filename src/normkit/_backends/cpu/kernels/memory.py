@@ -90,7 +90,7 @@ def encode(builder: Any, element: str, value: Any) -> Any:
 
 
 def _round_to_bfloat16(builder: Any, vector: Any) -> Any:
-    """To the nearest even, in 16-bit lanes, which halves the instructions. A NaN must be quiet, as arithmetic's are."""
+    """To the nearest even, in 16-bit lanes to save instructions. A NaN must be quiet, as arithmetic makes it."""
 
     def apply(name: str, a: Any, b: Any) -> Any:
         return call_llvm(builder, f"llvm.{name}.{suffix(a.type)}", a.type, [a, b])
