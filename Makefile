@@ -9,8 +9,10 @@ run: .venv/cli
 test: .venv/dev
 	$(BIN)/pytest -q -n 2
 
+# The largest tensors go first, in a process of their own: the other tests' compilers hold gigabytes.
 test-slow: .venv/libraries
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m slow tests/test_stress.py
+	$(BIN)/pytest -q -m slow --ignore tests/test_stress.py
 
 # Some of mypy's inferences depend on the order of a set, so the seed is fixed.
 lint: export PYTHONHASHSEED := 0
