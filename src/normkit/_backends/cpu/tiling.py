@@ -68,7 +68,7 @@ def _runs_make_columns(job: Job, item: int) -> bool:
     if span % LANES == 0:
         longest = tuning.WHOLE_RUN_AS_COLUMNS
     else:
-        longest = tuning.APPLIED_RUN_AS_COLUMNS if job.from_running and item > 2 else tuning.SHORT_RUN
+        longest = tuning.APPLIED_RUN_AS_COLUMNS if job.from_running and item > 2 else tuning.RUN_AS_COLUMNS
     return rows > 1 and span <= min(longest, rows * tuning.COLUMNS_FOR_A_ROW) and not job.masked
 
 

@@ -60,17 +60,14 @@ def _like(value: Any, element: Any) -> Any:
     return lanes_of(element) if isinstance(value.type, ir.VectorType) else element
 
 
-def _integer(value: Any, number: int) -> Any:
-    return constant(INT, number) if isinstance(value.type, ir.VectorType) else INT(number)
-
-
 def decode(builder: Any, element: str, raw: Any) -> Any:
     if element == "bool":
         return builder.icmp_unsigned("!=", raw, raw.type(None))
     if element == "float16":
         return builder.fpext(builder.bitcast(raw, _like(raw, ir.HalfType())), _like(raw, SINGLE))
     if element == "bfloat16":
-        bits = builder.shl(builder.zext(raw, _like(raw, INT)), _integer(raw, 16))
+        word = _like(raw, INT)
+        bits = builder.shl(builder.zext(raw, word), word(16))
         return builder.bitcast(bits, _like(raw, SINGLE))
     return raw
 
