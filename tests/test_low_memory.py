@@ -231,3 +231,30 @@ def test_copies_that_autocast_makes_are_recomputed(edit):
     with torch.autocast("cpu", torch.bfloat16):
         sizes = [saved_bytes(lambda model=model: model(x)) / x.nbytes for model in (low, usual)]
     assert sizes == pytest.approx([1 + 0.5 * edit, 2], abs=0.1)
+
+
+class Output(nn.Module):
+    """It has no norm, and returns the sum that the next one takes."""
+
+    def __init__(self):
+        super().__init__()
+        self.dense = nn.Linear(64, 64)
+
+    def forward(self, x, shortcut):
+        return self.dense(x) + shortcut
+
+
+class PreNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.output = nn.LayerNorm(64), Output()
+
+    def forward(self, x):
+        x = torch.sin(self.norm(x)) + x
+        return self.output(x, x)
+
+
+def test_it_fuses_no_more_which_would_round_less():
+    models, x = both(nn.Sequential(PreNorm(), PreNorm()).bfloat16()), torch.randn(4, 8, 64).bfloat16()
+    for low in (models[1], pickle.loads(pickle.dumps(models[1]))):
+        assert_same_bits([models[0], low], x)

@@ -9,7 +9,7 @@ from torch import nn
 from normkit._core import settings
 from normkit.torch._compat import private
 from normkit.torch._convert import explain, freezing, install, layers
-from normkit.torch._convert.conversion import LOW_MEMORY, restore_forward
+from normkit.torch._convert.conversion import LOW_MEMORY, ONLY_CASTS, restore_forward
 from normkit.torch._convert.survey import Survey
 from normkit.torch._layers import Layer
 from normkit.torch._modules.calls import BATCH_OPTIONS, RECOMPUTED
@@ -53,8 +53,7 @@ def _warn_of_what_is_left(model: nn.Module) -> None:
 
 def _mark_for_low_memory(module: nn.Module, wanted: bool, fuse: bool) -> None:
     """Every block around a norm is marked, as a program may call any of them."""
-    module.__dict__.pop(LOW_MEMORY, None)
-    module.__dict__.pop(RECOMPUTED, None)
+    install.forget_low_memory(module)
     if wanted and explain.is_known_norm(module):
         module.__dict__[RECOMPUTED] = True
     elif wanted and install.obstacle(module) is None:
@@ -70,6 +69,7 @@ def _watch_for_casts(module: nn.Module) -> None:
     is_users = not str(type(module).forward.__module__).startswith("torch.") and install.conversion_of(module) is None
     if has_linear and is_users and not (install.obstacle(module) or install.why_not_rewritten(type(module))):
         install.install(module)
+        module.__dict__[ONLY_CASTS] = True
 
 
 def convert[Model: nn.Module](

@@ -14,6 +14,7 @@ from normkit.torch._convert import fitting, foreign, inert, known
 from normkit.torch._convert.conversion import (
     LOW_MEMORY,
     NOT_REPLAYED,
+    ONLY_CASTS,
     REPLAYS,
     Value,
     Version,
@@ -175,10 +176,11 @@ class Scope(Deferring):
                 conversion = self.conversion_of(function)
                 if conversion is not None and conversion.version is not None:
                     is_spared = not (conversion.is_layer or self.deferred) and conversion.is_spared(function, x)
-                    if is_spared or (LOW_MEMORY in function.__dict__ and self.starts_recomputing()):
+                    state = function.__dict__
+                    if is_spared or ONLY_CASTS in state or (LOW_MEMORY in state and self.starts_recomputing()):
                         return self.opaque(function, self.settle(x), *arguments, **keywords)
                     if alone and self.replays and type(x) is Tensor and not (self.deferred or conversion.is_layer):
-                        replays = function.__dict__[REPLAYS]
+                        replays = state[REPLAYS]
                         if (y := replays.run(function, conversion.version, x, self)) is not NOT_REPLAYED:
                             return y
                     return self.enter(function, conversion.version, x, arguments, keywords)
