@@ -188,6 +188,7 @@ class Writer:
             lambda: f"self.up(self.pool({self.activated(normalized())}))",
             lambda: f"({inner()} if {self.condition()} else {inner()})",
             lambda: inner() + self.pick(*ODD_STRIDES),
+            lambda: f"({self.variable(width)} := {inner()})" if self.rng.random() < 0.2 else inner(),
             lambda: f"F.leaky_relu({inner()}, *self.watcher)" if "leaky_relu" in self.activations else inner(),
         ]
         if width == "narrow":
@@ -311,7 +312,7 @@ class StraightWriter(Writer):
 
     def expression(self, width, depth=2):
         code = super().expression(width, depth)
-        return self.expression(width, depth) if re.search(r"\[|\b[st]\b|\(\d|watcher|running", code) else code
+        return self.expression(width, depth) if re.search(r"\[|:=|\b[st]\b|\(\d|watcher|running", code) else code
 
     def statement(self, depth, in_loop):
         name = self.variable(width := self.pick("narrow", "narrow", "wide"))

@@ -159,6 +159,18 @@ def branch_on_data(self, x, unused=None, *, flag=True):
     raise ValueError
 
 
+@fuses("relu", "")
+def assignments_inside_expressions(self, x):
+    if (conv := self.conv) is not None:
+        x = self.relu(self.bn(conv(x)))
+    return F.relu(y := self.other(x)) + y
+
+
+@fuses("", "")
+def argument_assigned_inside_an_expression(self, x):
+    return self.other(x) * F.relu(x := self.bn(x)).sin().add(x)
+
+
 @fuses("", "relu")
 def other_statements(self, x):
     y = self.bn(x)
@@ -204,6 +216,47 @@ def test_explain_tells_what_runs(name, fusions):
     assert sorted(fusions) == sorted(row.fused for row in rows)
     assert all(row.fused or row.note for row in rows) and "fused with" in str(rows)
     assert sum(map(bool, fusions)) == {"resnet18": 17, "mobilenet_v2": 45}[name]
+
+
+class Returning(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+class Adding(Returning):
+    def forward(self, x):
+        return x + self.inner(x)
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_a_norm_is_fused_through_modules_that_only_return_it(depth, fusions):
+    inner = nn.BatchNorm2d(4)
+    for _ in range(depth):
+        inner = Returning(inner)
+    converted, original = pair(Adding(inner))
+    assert_same(converted, original, images(), modes=[True])
+    assert fusions == [row.fused for row in nk.explain(converted)] == ["add"]
+
+
+class Reshaping(Block):
+    def forward(self, x):
+        return x.new_tensor(self.bn(x))
+
+
+class Matching(Block):
+    def forward(self, x):
+        match x.dim():
+            case 4:
+                return self.relu(self.bn(x))
+
+
+@pytest.mark.parametrize(("kind", "note"), [(Reshaping, "other code follows"), (Matching, "it uses match;")])
+def test_notes_are_in_the_users_words(kind, note):
+    assert note in nk.explain(nk.convert(kind()))[0].note
 
 
 def test_the_model_keeps_its_identity():

@@ -1,6 +1,7 @@
 """`convert` reads source, so each recent addition to the language gets a program."""
 
 import sys
+import warnings
 
 import pytest
 from models import assert_same, images, pair
@@ -93,6 +94,12 @@ class Model(Block):
         y = self.other(x)
         return self.relu(self.bn(x)) + torch.stack([*part for part in (y[:1], y[1:])])
 """
+DOUBTFUL = r"""
+class Model(Block):
+    def forward(self, x):
+        "Gives $\gamma x$."
+        return self.relu(self.bn(x)) if x.dim() is 4 else x
+"""
 
 
 def since(minor, source, name, fused="relu"):
@@ -106,6 +113,7 @@ def since(minor, source, name, fused="relu"):
         since(12, GENERIC, "generic"),
         since(12, TYPE_PARAMETER_IN_USE, "type parameter in use"),
         since(12, ALIAS, "alias", fused=""),
+        since(12, DOUBTFUL, "syntax warnings"),
         since(14, UNDEFINED_ANNOTATIONS, "undefined annotations"),
         since(14, UNDEFINED_ANNOTATIONS_OF_A_NORM, "undefined annotations of a norm"),
         since(14, TEMPLATE, "template"),
@@ -115,8 +123,10 @@ def since(minor, source, name, fused="relu"):
 )
 def test_programs_are_fused_and_unchanged(source, fused, tmp_path):
     (path := tmp_path / "program.py").write_text(PREAMBLE + source)
-    exec(compile(path.read_text(), path, "exec"), namespace := {"__name__": "program"})
-    converted, original = pair(namespace["Model"]())
+    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+        exec(compile(path.read_text(), path, "exec"), namespace := {"__name__": "program"})
+    with warnings.catch_warnings(action="error"):
+        converted, original = pair(namespace["Model"]())
     assert {row.layer: row.fused for row in nk.explain(converted)}["bn"] == fused
     for _ in range(4):  # so that the block is replayed
         assert_same(converted, original, images())

@@ -106,6 +106,9 @@ class Frame:
                 return self.scope.opaque(self.evaluate(function), *map(self.evaluate, arguments))
             case ast.BoolOp(ast.Or(), [ast.Call() as flush, value]) if ast.unparse(flush) == f"{SCOPE}.unknown()":
                 return self.evaluate(flush) or self.evaluate(value)
+            case ast.NamedExpr(ast.Name(name), value):
+                self.names[name] = self.evaluate(value)
+                return self.names[name]
             case ast.IfExp(test, body, orelse):
                 return self.evaluate(body if self.holds(test) else orelse)
             case ast.Compare(left, [ast.Is() | ast.IsNot() as comparison], [ast.Constant(None)]):

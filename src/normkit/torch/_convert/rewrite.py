@@ -23,7 +23,14 @@ NESTED = (
     *(ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef),
     *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
 )
-_UNSUPPORTED = (ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal, ast.NamedExpr, ast.Match)
+_UNSUPPORTED: dict[type, str] = {
+    ast.Yield: "yield",
+    ast.YieldFrom: "yield from",
+    ast.Await: "await",
+    ast.Global: "global",
+    ast.Nonlocal: "nonlocal",
+    ast.Match: "match",
+}
 _FRAME_READERS = {"locals", "vars", "dir", "eval", "exec", "currentframe", "_getframe"}
 ITERATING_FUNCTIONS = {"enumerate": enumerate, "zip": zip, "range": range, "len": len, "reversed": reversed}
 RELU = ("relu", "relu_")  # as methods
@@ -59,6 +66,8 @@ class _Rewriter(ast.NodeTransformer):
         nodes = list(ast.walk(function))[1:]
         stored = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
         captured = names_in(*(node for node in nodes if isinstance(node, NESTED)))
+        # `liveness` follows statements, so it would miss an assignment inside an expression.
+        captured |= names_in(*(node.target for node in nodes if isinstance(node, ast.NamedExpr)))
         self.first = [argument.arg for argument in function.args.posonlyargs + function.args.args][1:2]
         self.variables = (stored | set(self.first)) - captured
         self.last_uses: set[str] = set()  # in the statement at hand
@@ -238,8 +247,8 @@ def obstacle(function: ast.FunctionDef) -> str | None:
         return "it does not name self"
     for node in ast.walk(function):
         name = node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
-        if isinstance(node, _UNSUPPORTED):
-            return f"it uses {type(node).__name__}; move that into a function of its own"
+        if type(node) in _UNSUPPORTED:
+            return f"it uses {_UNSUPPORTED[type(node)]}; move that into a function of its own"
         if name in _FRAME_READERS or (name.startswith("__") and not name.endswith("__")):
             return f"it uses {name}; move that into a function of its own"
     return None

@@ -6,6 +6,7 @@ import ast
 import dis
 import functools
 import inspect
+import warnings
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -60,6 +61,12 @@ def rewritten(function: Any, is_method: bool = True, known_code: object = None) 
     """The version, or why there is none. `known_code` tells the cache when a function has been given another."""
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
         return "it is not plain Python, or has a decorator that hides what it wraps"
+    # Python gave these when it first compiled the file.
+    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+        return _from_source(function, is_method)
+
+
+def _from_source(function: FunctionType, is_method: bool) -> Rewritten | str:
     code = function.__code__
     try:
         tree = _parse(code)

@@ -219,11 +219,8 @@ class _DryScope(JoiningScope):
         self.note_frame()
         if function is _VIEW:
             return Unknown()
-        name = (
-            type(function).__name__ if isinstance(function, nn.Module) else getattr(function, "__name__", "other code")
-        )
         hooked = isinstance(function, nn.Module) and not private.is_plain_call(function)
-        self.doing = f"{name} follows" + (", and has hooks" if hooked else "")
+        self.doing = f"{_name_of(function)} follows" + (", and has hooks" if hooked else "")
         if isinstance(function, nn.Module) and family_of(function) and not self.defers:
             self.survey.outcomes[function].add(Outcome("", _CAUGHT))
         plain = isinstance(function, nn.Module) and self.defers and self.is_plain_call(function)
@@ -279,6 +276,7 @@ class _DryScope(JoiningScope):
         else:
             result = source(module, self, x)
         self.stack.pop()
+        self.note_frame()  # the caller may do no more than return what it got
         self.owner, self.defers = outer, True
         return result
 
@@ -291,6 +289,11 @@ class _DryScope(JoiningScope):
             return foreign_version
         handwritten = handwritten_version(type(module)) if version is type(module).forward else None
         return handwritten or rewritten(wrappers.innermost(version))
+
+
+def _name_of(function: Value) -> str:
+    name = type(function).__name__ if isinstance(function, nn.Module) else getattr(function, "__name__", None)
+    return name if isinstance(name, str) else "other code"
 
 
 def _without_running(function: Value, /, *arguments: Value, **keywords: Value) -> Value:
