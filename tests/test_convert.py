@@ -242,6 +242,24 @@ def test_a_norm_is_fused_through_modules_that_only_return_it(depth, fusions):
     assert fusions == [row.fused for row in nk.explain(converted)] == ["add"]
 
 
+class Decoder(Block):
+    def forward(self, x, embedding=None):
+        return self.relu(self.bn(x)) if embedding is None else x + embedding
+
+
+class Tiling(Returning):
+    def forward(self, x):
+        if x.shape[-1] > 512:
+            return x
+        return self.inner(x)
+
+
+def test_a_block_that_only_one_branch_reaches_is_followed_down_both_of_its_own(fusions):
+    converted, original = pair(Tiling(Decoder()))
+    assert_same(converted, original, images(), modes=[True])
+    assert fusions == ["relu"]
+
+
 class Reshaping(Block):
     def forward(self, x):
         return x.new_tensor(self.bn(x))

@@ -222,10 +222,11 @@ class Projections(nn.Module):
         return query + self.key(x.flatten(0, 1)).view_as(query)
 
 
+@pytest.mark.parametrize("fuse", [False, True])
 @pytest.mark.parametrize("edit", [False, True])
-def test_copies_that_autocast_makes_are_recomputed(edit):
+def test_copies_that_autocast_makes_are_recomputed(edit, fuse):
     original, x = randomized(nn.Sequential(nn.LayerNorm(64), Projections(edit))), torch.randn(8, 32, 64)
-    low, usual = (nk.convert(copy.deepcopy(original), low_memory=low) for low in (True, False))
+    low, usual = (nk.convert(copy.deepcopy(original), fuse=fuse, low_memory=low) for low in (True, False))
     actual, wanted = (joint.outcome(model, [x], autocast=torch.bfloat16) for model in (low, usual))
     assert all(torch.equal(actual[name], wanted[name]) for name in wanted)
     with torch.autocast("cpu", torch.bfloat16):
@@ -254,7 +255,20 @@ class PreNorm(nn.Module):
         return self.output(x, x)
 
 
-def test_it_fuses_no_more_which_would_round_less():
-    models, x = both(nn.Sequential(PreNorm(), PreNorm()).bfloat16()), torch.randn(4, 8, 64).bfloat16()
-    for low in (models[1], pickle.loads(pickle.dumps(models[1]))):
-        assert_same_bits([models[0], low], x)
+class Unforeseen(nn.Module):
+    """Only real values show which layers it calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleDict({"2": nn.BatchNorm1d(8), "3": nn.BatchNorm1d(8)})
+
+    def forward(self, x):
+        layer = self.layers[str(x.dim())]
+        return torch.nn.functional.silu(layer(x))
+
+
+@pytest.mark.parametrize("block", [PreNorm, Unforeseen])
+def test_it_fuses_no_more_which_would_round_less(block):
+    models, x = both(nn.Sequential(block(), block()).bfloat16()), torch.randn(4, 8, 64).bfloat16()
+    assert_same_bits(models, x)
+    assert_same_bits(pickle.loads(pickle.dumps(models)), x)

@@ -9,7 +9,7 @@ from torch import nn
 from normkit._core import settings
 from normkit.torch._compat import private
 from normkit.torch._convert import explain, freezing, install, layers
-from normkit.torch._convert.conversion import LOW_MEMORY, ONLY_CASTS, restore_forward
+from normkit.torch._convert.conversion import LOW_MEMORY, restore_forward
 from normkit.torch._convert.survey import Survey
 from normkit.torch._layers import Layer
 from normkit.torch._modules.calls import BATCH_OPTIONS, RECOMPUTED
@@ -51,14 +51,18 @@ def _warn_of_what_is_left(model: nn.Module) -> None:
     warnings.warn(f"normkit: convert found nothing to take. {why}", stacklevel=3)
 
 
-def _mark_for_low_memory(module: nn.Module, wanted: bool, fuse: bool) -> None:
-    """Every block around a norm is marked, as a program may call any of them."""
-    install.forget_low_memory(module)
+def _mark_for_low_memory(module: nn.Module, wanted: bool) -> None:
+    """Every block around a norm is marked, as a program may call any of them.
+
+    One that is converted only for this fuses nothing, so that the option changes no bit.
+    """
+    module.__dict__.pop(LOW_MEMORY, None)
+    module.__dict__.pop(RECOMPUTED, None)
     if wanted and explain.is_known_norm(module):
         module.__dict__[RECOMPUTED] = True
     elif wanted and install.obstacle(module) is None:
         if install.conversion_of(module) is None and type(module).forward is not nn.Module.forward:
-            install.install(module, fuses=fuse)
+            install.install(module, fuses=False)
         if install.conversion_of(module) is not None:
             module.__dict__[LOW_MEMORY] = True
 
@@ -68,8 +72,7 @@ def _watch_for_casts(module: nn.Module) -> None:
     has_linear = any(type(child) is nn.Linear for child in module.children())
     is_users = not str(type(module).forward.__module__).startswith("torch.") and install.conversion_of(module) is None
     if has_linear and is_users and not (install.obstacle(module) or install.why_not_rewritten(type(module))):
-        install.install(module)
-        module.__dict__[ONLY_CASTS] = True
+        install.install(module, fuses=False)
 
 
 def convert[Model: nn.Module](
@@ -98,8 +101,8 @@ def convert[Model: nn.Module](
             install.install(module, install.method_names(type(module), needed[module]), fuse, module in taken)
         elif module not in taken:
             install.uninstall(module)
-        _mark_for_low_memory(module, low_memory and survey.contains_norm(module), fuse)
-        if low_memory and fuse and survey.contains_norm(model):
+        _mark_for_low_memory(module, low_memory and survey.contains_norm(module))
+        if low_memory and survey.contains_norm(model):
             _watch_for_casts(module)
     _warn_of_what_is_left(model)
     return model

@@ -13,7 +13,6 @@ from normkit.torch._compat import private
 from normkit.torch._modules.calls import CONVERSION, Family
 
 LOW_MEMORY = "_normkit_low_memory"  # marks a block in which the outputs of norms are recomputed
-ONLY_CASTS = "_normkit_only_casts"  # and a module that `low_memory` alone converts, so nothing is fused into it
 REPLAYS = "_normkit_replays"  # of a block that fuses
 NOT_REPLAYED = object()
 _grad_enabled = torch.is_grad_enabled

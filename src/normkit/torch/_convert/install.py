@@ -19,7 +19,6 @@ from normkit.torch._convert import foreign, layers, wrappers
 from normkit.torch._convert.conversion import (
     LOW_MEMORY,
     NOT_REPLAYED,
-    ONLY_CASTS,
     REPLAYS,
     Conversion,
     Value,
@@ -296,14 +295,10 @@ def has_our_forward(module: nn.Module) -> bool:
     return installed(module, if_current=False) is not None
 
 
-def forget_low_memory(module: nn.Module) -> None:
-    for mark in (LOW_MEMORY, ONLY_CASTS, RECOMPUTED):
-        module.__dict__.pop(mark, None)
-
-
 def uninstall(module: nn.Module) -> None:
     """A wrapper around the forward stays."""
-    forget_low_memory(module)
+    module.__dict__.pop(LOW_MEMORY, None)
+    module.__dict__.pop(RECOMPUTED, None)
     if conversion_of(module) is not None:
         for name in module.__dict__.keys() - _without_ours(module, module.__dict__).keys():
             del module.__dict__[name]

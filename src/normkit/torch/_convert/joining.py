@@ -4,11 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeGuard
 
-import torch
 from torch import Tensor, nn
 
 from normkit.torch._compat import private
-from normkit.torch._convert import known
 from normkit.torch._convert.conversion import Value
 from normkit.torch._convert.deferring import Deferred, Run
 from normkit.torch._convert.scope import Scope
@@ -17,13 +15,6 @@ from normkit.torch._fusions.site import Fusion, Site, may_join
 from normkit.torch._modules import stock
 from normkit.torch._modules.calls import family_of
 from normkit.torch._modules.stock import Activation, Following
-from normkit.torch._run import recomputation
-
-_active = recomputation.active
-
-
-def _any_autocast() -> bool:
-    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
 
 
 def _is_deferred_convolution(x: Value) -> TypeGuard[Deferred]:
@@ -43,12 +34,6 @@ class JoiningScope(Scope):
     branch_summed = False  # since the latest sum with an activation
 
     may_join = staticmethod(may_join)
-
-    def forward_of(self, reader: nn.Module) -> Value:
-        """One of `known.READERS`."""
-        if _active.saver is not None and type(reader) in known.PRODUCTS and _any_autocast():
-            return functools.partial(recomputation.with_cast, reader.forward)
-        return reader.forward
 
     def takes(self, step: Fusion, site: Site, x: Tensor) -> bool:
         return step.matches(site) and step.pays(site, x)

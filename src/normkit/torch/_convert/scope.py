@@ -5,6 +5,7 @@ import operator
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from normkit._core.call import Call
@@ -14,7 +15,6 @@ from normkit.torch._convert import fitting, foreign, inert, known
 from normkit.torch._convert.conversion import (
     LOW_MEMORY,
     NOT_REPLAYED,
-    ONLY_CASTS,
     REPLAYS,
     Value,
     Version,
@@ -33,6 +33,11 @@ from normkit.torch._run import recomputation
 _Module, _ITERATE, _READERS = nn.Module, nn.Sequential.__iter__, known.READERS
 _PLAIN_LAYERS = frozenset((*STOCK_CLASSES, *STOCK_CLASSES.values()))
 _LAYER_FORWARDS = (Layer.forward, RMSNorm.forward)
+_active = recomputation.active
+
+
+def _any_autocast() -> bool:
+    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
 
 
 def is_open(value: Value) -> bool:
@@ -176,16 +181,19 @@ class Scope(Deferring):
                 conversion = self.conversion_of(function)
                 if conversion is not None and conversion.version is not None:
                     is_spared = not (conversion.is_layer or self.deferred) and conversion.is_spared(function, x)
-                    state = function.__dict__
-                    if is_spared or ONLY_CASTS in state or (LOW_MEMORY in state and self.starts_recomputing()):
+                    # A Sequential is entered even if it is not converted.
+                    is_apart = is_spared or not (conversion.fuses or conversion.version is run_in_turn)
+                    if is_apart or (LOW_MEMORY in function.__dict__ and self.starts_recomputing()):
                         return self.opaque(function, self.settle(x), *arguments, **keywords)
                     if alone and self.replays and type(x) is Tensor and not (self.deferred or conversion.is_layer):
-                        replays = state[REPLAYS]
+                        replays = function.__dict__[REPLAYS]
                         if (y := replays.run(function, conversion.version, x, self)) is not NOT_REPLAYED:
                             return y
                     return self.enter(function, conversion.version, x, arguments, keywords)
                 if conversion is not None and alone:
                     return self.defer_layer(function, function.forward, x)
+            elif self.eager and _active.saver is not None and alone and self.is_plain_reader(function):
+                return self.opaque(self.forward_of(function), self.settle(x))
         elif kind is MethodType:
             owner = function.__self__
             if alone and self.is_inherited_forward(function):
@@ -213,6 +221,16 @@ class Scope(Deferring):
         if self.deferred and not inert.only_looks(function, x, arguments, keywords):
             self.flush()
         return self.opaque(function, x, *arguments, **keywords)
+
+    def is_plain_reader(self, module: nn.Module) -> bool:
+        kind = type(module)
+        return _READERS.get(kind) is kind.forward and "forward" not in module.__dict__ and self.is_plain_call(module)
+
+    def forward_of(self, reader: nn.Module) -> Value:
+        """One of `known.READERS`."""
+        if _active.saver is not None and type(reader) in known.PRODUCTS and _any_autocast():
+            return functools.partial(recomputation.with_cast, reader.forward)
+        return reader.forward
 
     def read(self, module: nn.Module, x: Value) -> Value:
         """Runs one of `known.READERS`."""

@@ -246,7 +246,7 @@ class _DryScope(JoiningScope):
         if "forward" in module.__dict__ and (conversion is None or conversion.version is None):
             return conversion
         may_enter = len(self.stack) <= _MOST_DEPTH and self.survey.may_enter(module)
-        return SimpleNamespace(version=type(module).forward, is_layer=True) if may_enter else None
+        return SimpleNamespace(version=type(module).forward, is_layer=True, fuses=True) if may_enter else None
 
     def method_version(self, owner: Value, function: Value) -> Value:
         conversion = self.conversion_of(owner) if isinstance(owner, nn.Module) else None
@@ -261,7 +261,7 @@ class _DryScope(JoiningScope):
         self, module: nn.Module, version: Any, x: Value, arguments: tuple[Value, ...], keywords: dict[str, Value]
     ) -> Value:
         """Here `version` is the original function, or a handwritten version."""
-        self.survey.entered.add(module)
+        self.survey.entered.add((module, self.guess))
         self.stack.append((module, version))
         self.note_frame()
         outer, self.owner, result = self.owner, module, None
@@ -321,11 +321,11 @@ class Survey:
         self.outcomes: dict[nn.Module, set[Outcome]] = defaultdict(set)
         self.needed: dict[nn.Module, set[object]] = defaultdict(set)  # the functions of each module that take part
         self.joints: dict[nn.Module, set[str]] = defaultdict(set)
-        self.entered: set[nn.Module] = set()
+        self.entered: set[tuple[nn.Module, bool]] = set()  # with each guess, as one may return before it gets there
         self.has_norm: dict[nn.Module, bool] = {}
         for module in model.modules():
-            if module not in self.entered and self.may_enter(module):
-                for guess in (True, False):
+            for guess in (True, False):
+                if (module, guess) not in self.entered and self.may_enter(module):
                     scope = _DryScope(self, module, guess)
                     result = scope.enter(module, type(module).forward, Unknown(), (), {})
                     scope.doing = "the module returns it"
