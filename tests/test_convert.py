@@ -260,6 +260,29 @@ def test_a_block_that_only_one_branch_reaches_is_followed_down_both_of_its_own(f
     assert fusions == ["relu"]
 
 
+class WithHelpers(Block):
+    def stem(self, x):
+        return self.relu(self.bn(x))
+
+    def features(self, x):
+        return self.conv(self.stem(x))
+
+    def forward(self, x):
+        return self.features(x)
+
+
+class Backbone(Returning):
+    def forward(self, x):
+        return self.inner.features(x)
+
+
+@pytest.mark.parametrize("build", [WithHelpers, lambda: Backbone(WithHelpers())], ids=["its own", "a submodule's"])
+def test_a_fusion_deep_in_helper_methods(build, fusions):
+    converted, original = pair(build())
+    assert_same(converted, original, images(), modes=[True])
+    assert fusions == [nk.explain(converted)[0].fused] == ["relu"]
+
+
 class Reshaping(Block):
     def forward(self, x):
         return x.new_tensor(self.bn(x))

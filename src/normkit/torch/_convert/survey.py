@@ -90,7 +90,16 @@ class _DryScope(JoiningScope):
 
     def note(self, step: Fusion, site: Site, deferred: Deferred) -> None:
         self.survey.joints[site.layer].add(describe(step, site))
-        self.need(self.passed[deferred] + self.stack[-1:])
+        self.need(self.passed[deferred] + self.running())
+
+    def running(self) -> list[_Visit]:
+        """The frame at hand, and its callers up to a `forward`: only rewritten code enters another method."""
+        frames = []
+        for module, function in reversed(self.stack):
+            frames.append((module, function))
+            if function is type(module).forward:
+                break
+        return frames
 
     def need(self, frames: list[_Visit]) -> None:
         for module, function in frames:
@@ -98,7 +107,7 @@ class _DryScope(JoiningScope):
 
     def defer(self, owner: nn.Module | None, run: Run, x: Value, is_open: bool = False) -> Deferred:
         deferred = super().defer(owner, run, x, is_open)
-        self.passed[deferred] = self.stack[-1:]
+        self.passed[deferred] = self.running()
         return deferred
 
     def defer_layer(self, layer: nn.Module, forward: Value, x: Value) -> Value:
@@ -112,7 +121,7 @@ class _DryScope(JoiningScope):
         self.doing = "another norm follows"
         deferred = super().defer_norm(owner, run, x, takes_sums)
         if deferred.convolution is not None or deferred.sum is not None:
-            self.need(self.passed[x] + self.stack[-1:])
+            self.need(self.passed[x] + self.running())
         return deferred
 
     def compute(self, deferred: Deferred) -> Value:
@@ -144,7 +153,7 @@ class _DryScope(JoiningScope):
 
     def note_frame(self) -> None:
         for deferred in self.deferred:
-            self.passed[deferred] += self.stack[-1:]
+            self.passed[deferred] += self.running()
 
     def can_read(self, value: Value) -> bool:
         return isinstance(value, Unknown | Tensor | int | float)
