@@ -15,6 +15,7 @@ from torchvision.transforms.v2.functional import to_pil_image
 
 import normkit.torch as nk
 from normkit.__main__ import main
+from normkit._cli import families
 from normkit._cli.commands import normkit
 
 
@@ -84,6 +85,20 @@ def test_bench_builds_a_model_from_its_type(name):
     report = json.loads(result.stdout)
     assert result.exit_code == 0 and report["norms"]["fused"] > 0
     assert report["agreement"]["ok"] and report["agreement"]["gradients"] > 0  # so normkit's kernels ran
+
+
+@pytest.mark.parametrize("name", ["yolos", "videomae"])
+def test_inputs_fit_oblong_images_and_videos(name):
+    with torch.device("meta"):
+        model, inputs = families.example(name)
+        assert len(model(**inputs(2, 16)).last_hidden_state) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "cause"), [("mamba2", "hidden_size"), ("CacheMixin", "No installed transformers")])
+def test_bench_says_why_it_cannot_build_a_type(name, cause):
+    result = bench(name)
+    assert result.exit_code != 0 and cause in result.stderr and "module:function" in result.stderr
 
 
 def test_bench_shows_the_peak_with_low_memory():

@@ -33,7 +33,7 @@ def _subject(name: str) -> Example:
     try:
         return Example(load_model(name), sample_photographs)
     except UnknownModel as unknown:
-        with explained(f"cannot build {name}"):
+        with explained(f"cannot build a small {name}; write a module:function that builds it"):
             example = families.example(name)
         if example is None:
             raise UnknownModel(f"{unknown.message} No installed transformers or diffusers has it either") from None

@@ -63,8 +63,10 @@ def _from_transformers(name: str) -> Example | None:
     def inputs(batch: int, size: int) -> dict[str, Any]:
         vision = getattr(configuration, "vision_config", configuration)
         side = getattr(vision, "image_size", size)
+        sides = (side, side) if isinstance(side, int) else side
+        frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
         shapes = {
-            "pixel_values": lambda: (getattr(vision, "num_channels", 3), side, side),
+            "pixel_values": lambda: (*frames, getattr(vision, "num_channels", 3), *sides),
             "input_features": lambda: (configuration.num_mel_bins, 2 * configuration.max_source_positions),
             "input_values": lambda: (320 * size,),  # one frame for each 320 samples
         }
@@ -107,7 +109,7 @@ def _from_diffusers(name: str) -> Example | None:
     import diffusers
 
     found = [getattr(diffusers.models, known) for known in dir(diffusers.models) if _short(known) == _short(name)]
-    if not (found and isinstance(found[0], type)):
+    if not (found and isinstance(found[0], type) and issubclass(found[0], nn.Module)):
         return None
     usual = {key: parameter.default for key, parameter in language.signature_of(found[0]).parameters.items()}
     changes = _shrunk(usual)

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import pkgutil
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +23,8 @@ def explained(doing: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = next(iter(str(error).strip().splitlines()), "").partition(". ")[0]
+        text = re.sub(r":\s*\n\s*", ": ", str(error).strip(), count=1)  # a heading alone names no cause
+        cause = text.partition("\n")[0].partition(". ")[0]
         raise click.ClickException(f"{doing}: {type(error).__name__}: {cause}") from error
 
 
