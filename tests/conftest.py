@@ -19,6 +19,7 @@ from normkit._backends.cpu import threads, tuning  # noqa: E402
 from normkit._core import cache, settings  # noqa: E402
 from normkit.torch._compat import private  # noqa: E402
 from normkit.torch._run import checkpointing  # noqa: E402
+from normkit.torch._run.plan import Plan  # noqa: E402
 
 # The cases that cost most in Triton's interpreter or in compiling. Their siblings stay in the quick suite.
 COSTLY = {
@@ -75,6 +76,21 @@ def use_backend(monkeypatch):
 def device(request, use_backend):
     """Runs a test on every back end."""
     return use_backend(request.param)
+
+
+@pytest.fixture
+def fusions(monkeypatch):
+    """What each call of a kernel really had fused with it."""
+    seen, forward = [], Plan.forward
+
+    def spy(plan, call, *arguments, **keywords):
+        job = plan.job
+        steps = ["sum" * job.has_shortcut, "modulation" * job.has_sets, "add" * job.has_residual, job.activation]
+        seen.append(" + ".join(filter(None, steps)))
+        return forward(plan, call, *arguments, **keywords)
+
+    monkeypatch.setattr(Plan, "forward", spy)
+    return seen
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ import timm
 import torch
 import transformers
 from models import assert_all_near, assert_same, images, pair, results
-from test_convert import fusions  # noqa: F401
 from torch import nn
 from torch.nn import functional as F
 
@@ -98,7 +97,7 @@ def assert_as_the_original(converted, original, x, tolerance):
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("types", [("float32", "float32"), ("bfloat16", "bfloat16"), ("float32", "bfloat16")])
-def test_norms_are_taken(name, layout, types, fusions):  # noqa: F811
+def test_norms_are_taken(name, layout, types, fusions):
     parameters, inputs = (getattr(torch, dtype) for dtype in types)
     original = nn.Sequential(written(NORMS[name]), nn.SiLU()).to(parameters)
     converted = nk.convert(copy.deepcopy(original))
@@ -121,7 +120,7 @@ def test_what_does_not_match_is_left(name):
     assert "forward" not in vars(model) and nk.explain(model)[0].note.startswith("not converted: its forward is not")
 
 
-def test_each_call_is_as_the_module_would_run_it(fusions):  # noqa: F811
+def test_each_call_is_as_the_module_would_run_it(fusions):
     def forward(self, x, gate=None):
         y = rms(x, eps=self.eps) * self.weight if len(x) < 20 else standardized(x)
         return y if gate is None else y * gate
@@ -158,7 +157,7 @@ class Exponential(Written):
         return rms(x) * self.weight.exp()
 
 
-def test_a_registered_norm(fusions):  # noqa: F811
+def test_a_registered_norm(fusions):
     @nk.register_norm(Exponential)
     def run(layer, x, **fused):
         return nk.functional.rms_norm(x, x.shape[-1:], layer.weight.exp(), 1e-5, **fused)
@@ -195,14 +194,14 @@ class Plain(nn.Module):
 @pytest.mark.parametrize(
     "decorate", [logged, unnamed, torch.autocast("cpu", enabled=False), lambda f: logged(logged(f))]
 )
-def test_decorators_are_kept_and_fused_through(decorate, fusions):  # noqa: F811
+def test_decorators_are_kept_and_fused_through(decorate, fusions):
     converted, original = pair(type("Decorated", (Plain,), {"forward": decorate(Plain.forward)})())
     assert_same(converted, original, images(), modes=[True])
     assert fusions == ["silu"] == [row.fused for row in nk.explain(converted)]
     assert getattr(converted, "calls", None) == getattr(original, "calls", None)
 
 
-def test_a_forward_that_was_wrapped_before_is_fused_through(fusions):  # noqa: F811
+def test_a_forward_that_was_wrapped_before_is_fused_through(fusions):
     model, x = Plain().double(), images()
     inner, wanted = model.forward, model(x) * 2
     model.forward = functools.wraps(inner)(lambda x: inner(x) * 2)
@@ -225,7 +224,7 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_transformers(name, checkpointing, fusions):  # noqa: F811
+def test_transformers(name, checkpointing, fusions):
     options, expected = MODELS[name]
     original = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **options)).train()
     if checkpointing:
