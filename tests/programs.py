@@ -325,6 +325,27 @@ class StraightWriter(Writer):
         return f"{HEADER}class Program(Parts):\n    def forward(self, x):\n{textwrap.indent(body, ' ' * 8)}\n"
 
 
+class ChainWriter(StraightWriter):
+    """Such a program as a block, which a deferred norm may enter and leave, in code that no replay stands for."""
+
+    def program(self):
+        first = self.pick("x", "x", "x", "F.relu(x)", "x * 2", "self.other(x)")
+        start = f"x = {first}\na = self.point(x)\nb = self.conv(x)\nw = self.widen(a)\nv = w * 2\n"
+        last = f"out = self.{self.norm('narrow')}(self.narrow(w))\n"
+        last += self.pick("", "out += a\n", "out = b + out\n", "out += self.other(self.conv(b))\n", "out = out * 2\n")
+        block = f"{start}{self.block(0, most=3)}\n{last}return out"
+        around = f"self.inner.flag, kept = self.flag, [x]\nout = {self.pick('x', 'self.bn(x)', 'self.other(x) + x')}\n"
+        around += self.pick("out = self.inner(out)\n", "out = self.inner(self.inner(out))\n")
+        around += f"return {self.pick('out', 'self.relu(out)', 'F.silu(out + x)', 'self.conv(out)')}"
+        forward = "    def forward(self, x):\n"
+        return (
+            f"{HEADER}class Inner(Parts):\n{forward}{textwrap.indent(block, ' ' * 8)}\n\n"
+            "class Program(Parts):\n    def __init__(self):\n        super().__init__()\n"
+            "        self.inner = Inner()\n        self.inner.tied = self.bn\n\n"
+            f"{forward}{textwrap.indent(around, ' ' * 8)}\n"
+        )
+
+
 ODD_STRIDES = (
     ".transpose(2, 3)",
     ".contiguous()",
@@ -399,8 +420,8 @@ def _built(writer, seed, folder, rng):
     return nk.convert(copy.deepcopy(original), low_memory=seed % 3 == 0), original, x
 
 
-def straight_program(seed, folder):
-    return _built(StraightWriter(seed, ("relu", "silu")), seed, folder, random.Random(seed))
+def straight_program(seed, folder, writer):
+    return _built(writer(seed, ("relu", "silu")), seed, folder, random.Random(seed))
 
 
 def mismatches(seed, folder, activations, prepare=None):

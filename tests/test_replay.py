@@ -11,7 +11,7 @@ import pytest
 import torch
 import torchvision
 from models import Block, images, pair, randomized
-from programs import SIZE, differences, observe, straight_program
+from programs import SIZE, ChainWriter, StraightWriter, differences, observe, straight_program
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
@@ -265,9 +265,61 @@ def test_an_error_midway_leaves_the_statistics_as_pytorch_does(broken, replays):
     torch.testing.assert_close(*states)
 
 
-def check_programs(seeds, folder, replays):
+def test_a_subclass_that_only_builds_a_layer_is_replayed(replays):
+    class Pointwise(nn.Conv2d):
+        width: int = 4
+
+        def __init__(self):
+            super().__init__(self.width, self.width, 1)
+            self.role = "shortcut"
+
+    model = Block()
+    model.side = Pointwise()
+    assert_alike(pair(model), images(), True)
+    assert replays["blocks"] == 1
+
+
+class Inverted(Block):
+    """Ends with a norm, as MobileNet's blocks do."""
+
+    def forward(self, x):
+        out = self.other(self.side(self.relu(self.bn(self.conv(x)))))
+        return out + self.conv(x)
+
+
+class Chain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.act = nn.ModuleList([Inverted(), Inverted()]), nn.ReLU()
+
+    def forward(self, x):
+        return self.act(self.blocks[1](self.blocks[0](x)))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_blocks_that_hand_on_a_deferred_norm_are_replayed_with_the_same_fusions(training, replays, fusions):
+    models, x = [model.train(training) for model in pair(Chain())], images()
+    assert_alike(models, x, training, calls=1)
+    at_first = list(fusions)
+    assert_alike(models, x, training, calls=WARM - 1)
+    assert replays["blocks"] == 2 and len(at_first) == 4 and fusions == at_first * WARM
+
+
+def test_an_error_in_such_a_block_leaves_the_statistics_as_pytorch_does(replays):
+    models, x = pair(Chain()), images()
+    for model in models:
+        for _ in range(WARM):
+            model(x)
+        outcomes = [mock.DEFAULT] * 5 + [RuntimeError]  # once the last norm is deferred
+        with mock.patch.object(F, "conv2d", wraps=F.conv2d, side_effect=outcomes), pytest.raises(RuntimeError):
+            model(x)
+    assert replays["blocks"] == 4
+    torch.testing.assert_close(*[model.state_dict() for model in models])
+
+
+def check_programs(seeds, folder, writer, replays):
     for seed in seeds:
-        *models, x = straight_program(seed, folder)
+        *models, x = straight_program(seed, folder, writer)
         for flag in (True, False):
             for model in models:
                 model.flag = flag
@@ -275,10 +327,12 @@ def check_programs(seeds, folder, replays):
     assert replays["norms"] > len(seeds) and replays["in_place"]
 
 
-def test_programs(tmp_path, replays):
-    check_programs(range(40), tmp_path, replays)
+@pytest.mark.parametrize("writer", [StraightWriter, ChainWriter])
+def test_programs(writer, tmp_path, replays):
+    check_programs(range(40), tmp_path, writer, replays)
 
 
 @pytest.mark.slow
-def test_a_thousand_programs(tmp_path, replays):
-    check_programs(range(100, 1100), tmp_path, replays)
+@pytest.mark.parametrize("writer", [StraightWriter, ChainWriter])
+def test_a_thousand_programs(writer, tmp_path, replays):
+    check_programs(range(100, 1100), tmp_path, writer, replays)

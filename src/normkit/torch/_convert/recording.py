@@ -37,7 +37,8 @@ _MOST_SHAPES = 64
 _LONGEST_WAIT = 255  # calls, before a block that had no replay is recorded again
 _ARITHMETIC = (operator.add, operator.iadd, operator.mul, call_method)
 _PRODUCTS = [kind.__name__.lower() for kind in known.PRODUCTS]
-_BUILDING = ("__module__", "__doc__", "__annotations__", "__init__", "reset_parameters", "extra_repr")
+_BUILDING = ("__annotate_func__", "__init__", "reset_parameters", "extra_repr")
+_fused_with = operator.attrgetter("activation", "residual", "modulation")
 _grad_enabled, _threads, _active = torch.is_grad_enabled, torch.get_num_threads, recomputation.active
 
 
@@ -50,14 +51,19 @@ class _Written(NamedTuple):
     in_place: bool = False
 
 
+def _defer_again(layer: nn.Module, written: _Written, scope: Scope, x: Tensor, residual: Tensor | None = None) -> Value:
+    y = scope.defer_layer(layer, written.forward, x)
+    if residual is None:
+        return y
+    return scope.add(y, residual, written.in_place) if written.on_left else scope.add(residual, y, False)
+
+
 def _decide_again(
     replay: Replay, layer: nn.Module, written: _Written, activation: stock.Activation, norm: Any, x: Tensor,
     residual: Tensor | None,
 ) -> Value:  # fmt: skip
     replay.is_stale, scope = True, Scope(layer)
-    y = scope.defer_layer(layer, written.forward, x)
-    if residual is not None:
-        y = scope.add(y, residual, written.in_place) if written.on_left else scope.add(residual, y, False)
+    y = _defer_again(layer, written, scope, x, residual)
     if activation.name is not None and is_open(y):
         return scope.activate(y, activation)
     return plain.finish(norm, scope.settle(y), None, None)
@@ -68,6 +74,8 @@ def _is_pytorchs_leaf(module: nn.Module) -> bool:
     classes = type(module).__mro__
     base = next(kind for kind in classes if kind.__module__.startswith("torch.nn.modules."))
     added = [entry for kind in classes[: classes.index(base)] for entry in vars(kind).items()]
+    # Each version of Python notes more facts on every class, such as `__firstlineno__`.
+    added = [(name, value) for name, value in added if hasattr(value, "__get__") or callable(value) or name[:2] != "__"]
     overrides = any(
         isinstance(value, property) or (hasattr(base, name) and name not in _BUILDING) for name, value in added
     )
@@ -96,13 +104,22 @@ def _is_operator(function: Any) -> bool:
     return is_pytorchs or type(function) is MethodDescriptorType or any(function is other for other in _ARITHMETIC)
 
 
+def _can_start_from(x: Tensor) -> bool:
+    return stock.is_ordinary(x) and not (x.is_meta or may_join(x))
+
+
 class _Recorder(JoiningScope):
     """Once it has given up, it is a scope like any other."""
 
-    def __init__(self, owner: nn.Module, x: Tensor) -> None:
+    def __init__(self, owner: nn.Module, x: Tensor | Deferred) -> None:
         super().__init__(owner)
-        self.replay, self.opaque, self.replays, self.is_whole = Replay(x), self.take_step, False, True
-        self.guards, self.numbers = self.replay.guards, WeakIdKeyDictionary({x: 0})
+        self.replay, self.opaque, self.replays, self.is_whole = Replay(), self.take_step, False, True
+        self.guards, self.numbers = self.replay.guards, WeakIdKeyDictionary()
+        self.arriving: tuple[Deferred, tuple[object, ...]] | None = None  # with what was fused before the block
+        if isinstance(x, Deferred):
+            self.deferred, self.arriving = [x], (x, _fused_with(x))
+        else:
+            self.start_from(x)
         self.written: dict[Deferred, _Written] = {}
         self.new_outputs: set[int] = set()
         self.norms: list[tuple[NormStep, int]] = []
@@ -111,10 +128,19 @@ class _Recorder(JoiningScope):
         if not condition:
             self.is_whole, self.replays = False, True
 
+    def start_from(self, x: Tensor) -> None:
+        self.require(_can_start_from(x))
+        if self.is_whole:
+            self.replay.matches, self.numbers[x] = private.matcher(x), 0
+
     def finished(self, result: Value) -> Replay | None:
         self.opaque = operator.call  # or only the garbage collector would free this
         steps = self.replay.steps
-        if not (self.is_whole and steps) or self.deferred or self.number_of(result) != len(steps):
+        if self.deferred:
+            self.note_ending(result)
+        else:
+            self.require(self.number_of(result) == len(steps))
+        if not (self.is_whole and steps):
             return None
         uses = Counter(number for step in steps for number in (step.first, step.second))
         for norm, number in self.norms if not _grad_enabled() and self.outputs_are_unseen() else ():
@@ -223,6 +249,11 @@ class _Recorder(JoiningScope):
             return result
         if not (self.is_whole and type(result) is Tensor):
             self.require(False)
+        elif self.arriving is not None:
+            # A replay starts from the tensor, so the block must have no use for more than that.
+            (x, fused), self.arriving = self.arriving, None
+            self.require(function is x.run and arguments[-1] is x and all(map(operator.is_, _fused_with(x), fused)))
+            self.start_from(result)
         elif function is stock.run_layer or function is stock.run_own_layer:
             self.note_norm(*arguments)
         elif function is run_sum:
@@ -273,10 +304,22 @@ class _Recorder(JoiningScope):
         as_replayed = norm.describe(x, call.residual)
         self.require(all(getattr(as_replayed, name) is getattr(call, name) for name in ARRAYS))
         self.require(not getattr(layer, "_synchronized", False))  # a process group may yet be made
+        self.note_deferred(norm.run, written, x, call.residual)
+        self.norms.append((norm, self.replay.steps[-1].first))
+
+    def note_ending(self, result: Value) -> None:
+        """A block's last norm stays deferred, as the code around the block may have more to fuse with it."""
+        self.require(is_open(result) and self.deferred == [result] and result in self.written)
+        self.require(self.norms)  # or the guards would cost more than the replay saves
+        self.require(self.is_whole and result.modulation is result.shortcut is result.convolution is None)
+        if self.is_whole:
+            self.replay.ending = functools.partial(_defer_again, result.owner, self.written[result])
+            self.note_deferred(lambda *tensors: tensors, self.written[result], result.x, result.residual)
+
+    def note_deferred(self, run: Value, written: _Written, x: Tensor, residual: Tensor | None) -> None:
         if during := range(written.steps_before, len(self.replay.steps)):
             self.replay.deferred.append(DeferredNorm(written.forward, self.number_of(x) or 0, during))
-        self.note_step(norm.run, x, *() if call.residual is None else [call.residual])
-        self.norms.append((norm, self.replay.steps[-1].first))
+        self.note_step(run, x, *() if residual is None else [residual])
 
     def note_operation(
         self, function: Value, arguments: tuple[Value, ...], keywords: dict[str, Value], result: Tensor
@@ -319,15 +362,22 @@ class Replays:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Replays, ()
 
-    def run(self, module: nn.Module, version: Version, x: Tensor, outer: Scope | None = None) -> Value:
-        """`NOT_REPLAYED` where a scope must run the block. To an `outer` scope, the result may be a deferred step."""
+    def run(self, module: nn.Module, version: Version, x: Value, outer: Scope | None = None) -> Value:
+        """`NOT_REPLAYED` where a scope must run the block.
+
+        With an `outer` scope, x may be the one norm that it has deferred, and the result may be deferred too.
+        """
         if not decisions.are_repeatable():
             return NOT_REPLAYED
-        key = (x.numel(), module.training, _grad_enabled(), _threads(), _active.saver is None, outer is None)
+        kind = type(x)
+        like = x if kind is Tensor else x.x
+        key = (like.numel(), kind, module.training, _grad_enabled(), _threads(), _active.saver is None, outer is None)
         found = self.known.get(key, 1)
         if isinstance(found, Replay):
-            if not found.is_stale and found.matches(x) and found.guards.hold():
-                return found.run(x)
+            if not found.is_stale and found.guards.hold():
+                x = x if kind is Tensor or outer is None else outer.compute(x)
+                if found.matches(x):
+                    return found.run(x) if found.ending is None else found.ending(outer, *found.run(x))
             self.known[key], self.wait = self.wait, min(2 * self.wait + 1, _LONGEST_WAIT)
             self.drop_outdated(module)
         elif found > 0:
@@ -336,7 +386,7 @@ class Replays:
             self.known[key] = found - 1
         else:
             self.known[key] = _LONGEST_WAIT
-            if stock.is_ordinary(x) and not (x.is_meta or may_join(x)):
+            if _can_start_from(like):
                 return self.record(key, module, version, x, outer)
         return NOT_REPLAYED
 
@@ -348,10 +398,12 @@ class Replays:
                 self.known.pop(key, None)
 
     def record(
-        self, key: tuple[object, ...], module: nn.Module, version: Version, x: Tensor, outer: Scope | None
+        self, key: tuple[object, ...], module: nn.Module, version: Version, x: Value, outer: Scope | None
     ) -> Value:
         self.drop_outdated(module)
         recorder = _Recorder(module, x)
+        if outer is not None:
+            outer.deferred = []
         recorder.guards.on_call(module)
         try:
             result = recorder.enter(module, version, x, (), {})

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from normkit._core.call import ARRAYS, Call, getter, present
 from normkit.torch._compat import private
+from normkit.torch._convert.conversion import Value
 from normkit.torch._convert.guards import Guards
 from normkit.torch._run.spec import check_memory, reaches
 
@@ -18,7 +19,7 @@ _BUFFERS = {"running_mean": "running_mean", "running_var": "running_var", "count
 class Step(NamedTuple):
     """Tensors are numbered: the block's input is 0, and each step makes the next."""
 
-    run: Callable[..., Tensor]
+    run: Callable[..., Value]
     first: int
     second: int | None
     last_uses: tuple[int, ...] = ()
@@ -59,8 +60,12 @@ class NormStep:
 
 
 class Replay:
-    def __init__(self, x: Tensor) -> None:
-        self.matches, self.guards, self.is_stale = private.matcher(x), Guards(), False
+    matches: Callable[[Tensor], bool]  # its input
+    # Of a block that leaves a norm deferred: a function of the scope around it, and of the last step's tensors.
+    ending: Callable[..., Value] | None = None
+
+    def __init__(self) -> None:
+        self.guards, self.is_stale = Guards(), False
         self.steps: list[Step] = []
         self.deferred: list[DeferredNorm] = []
 
@@ -71,8 +76,8 @@ class Replay:
             self.steps[place] = step._replace(last_uses=tuple({step.first, step.second} - used_later))
             used_later |= {step.first, step.second}
 
-    def run(self, x: Tensor) -> Tensor:
-        tensors: list[Tensor | None] = [x]
+    def run(self, x: Tensor) -> Value:
+        tensors: list[Value] = [x]
         try:
             for run, first, second, last_uses in self.steps:
                 tensors.append(run(tensors[first]) if second is None else run(tensors[first], tensors[second]))
@@ -83,6 +88,6 @@ class Replay:
             with torch.no_grad(), contextlib.suppress(Exception):
                 for norm in sorted(self.deferred, key=lambda norm: norm.during.start):
                     if len(tensors) - 1 in norm.during:
-                        norm.forward(tensors[norm.x])  # type: ignore[arg-type]
+                        norm.forward(tensors[norm.x])
             raise
-        return tensors[-1]  # type: ignore[return-value]
+        return tensors[-1]

@@ -185,10 +185,8 @@ class Scope(Deferring):
                     is_apart = is_spared or not (conversion.fuses or conversion.version is run_in_turn)
                     if is_apart or (LOW_MEMORY in function.__dict__ and self.starts_recomputing()):
                         return self.opaque(function, self.settle(x), *arguments, **keywords)
-                    if alone and self.replays and type(x) is Tensor and not (self.deferred or conversion.is_layer):
-                        replays = function.__dict__[REPLAYS]
-                        if (y := replays.run(function, conversion.version, x, self)) is not NOT_REPLAYED:
-                            return y
+                    if alone and self.replays and not conversion.is_layer:
+                        return self.replay_or_enter(function, conversion.version, x)
                     return self.enter(function, conversion.version, x, arguments, keywords)
                 if conversion is not None and alone:
                     return self.defer_layer(function, function.forward, x)
@@ -204,6 +202,15 @@ class Scope(Deferring):
         elif kind is FunctionType or kind is BuiltinFunctionType:
             return self.call_function(function, x, arguments, keywords)
         return self.opaque(function, self.settle(x), *arguments, **keywords)
+
+    def replay_or_enter(self, block: nn.Module, version: Version, x: Value) -> Value:
+        if not self.deferred:
+            x = self.value(x) if type(x) is Deferred else x
+            may_replay = type(x) is Tensor
+        else:
+            may_replay = len(self.deferred) == 1 and self.deferred[0] is x and x.is_open and x.convolution is None
+        y = block.__dict__[REPLAYS].run(block, version, x, self) if may_replay else NOT_REPLAYED
+        return self.enter(block, version, x, (), {}) if y is NOT_REPLAYED else y
 
     def call_function(
         self, function: Value, x: Value, arguments: tuple[Value, ...], keywords: dict[str, Value]
