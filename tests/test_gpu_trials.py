@@ -98,6 +98,16 @@ def test_sums_modulation_and_prelu_pass_their_trials(kind, variant, device):
     assert set(verdicts._verdicts.values()) == {"passed"}
 
 
+@pytest.mark.parametrize("faulty", [False, True])
+@pytest.mark.filterwarnings("ignore:normkit")
+def test_a_bare_rms_norms_trial_reaches_the_negative_side(faulty, device, launched):
+    launched.fault = lambda step, variant, arrays: faulty and variant.backward and arrays["dslope"].zero_()
+    layer, slope = nk.RMSNorm(8, elementwise_affine=False), torch.ones(1, device=device, requires_grad=True)
+    layer(torch.randn(3, 8, device=device), activation="prelu", negative_slope=slope)
+    verdict = next(iter(verdicts._verdicts.values()))
+    assert verdict.startswith("wrong dslope, off by 1.0" if faulty else "passed")
+
+
 def spoil(name, backward):
     def fault(step, variant, arrays):
         if variant.backward == backward and arrays[name] is not None:

@@ -49,7 +49,8 @@ def _unwritten(like: Tensor, device: torch.device) -> Tensor:
 def _mismatch(actual: Results, expected: Results, least_tolerance: float = 0.0) -> str | None:
     for name, wanted in expected.items():
         if wanted is not None and (found := actual.get(name)) is not None:
-            error = float((found.cpu().double() - wanted.double()).abs().max() / wanted.double().abs().max())
+            largest = float(wanted.abs().max()) or 1.0
+            error = float((found.cpu().double() - wanted.double()).abs().max()) / largest
             if not error <= max(_TOLERANCES.get(found.dtype, 0.0), least_tolerance):
                 return f"{name}, off by {error:.1e} of its largest value"
     return None
@@ -126,7 +127,8 @@ def _call_for(job: Job, values: _Values) -> Call[Tensor]:
     parameters = job.sets * view.channels
     return Call(
         norm=Norm("batch", job.eps),
-        x=values(job.dtype, view.size, mean=3, spread=2),
+        # Without centring, only negative inputs reach an activation's other side.
+        x=values(job.dtype, view.size, mean=3 if job.centred else 0.5, spread=2),
         weight=values(job.parameter_dtype, parameters, mean=1, spread=3) if job.has_weight else None,
         bias=values(job.parameter_dtype, parameters) if job.has_bias else None,
         slope=values(job.parameter_dtype, parameters) if job.has_slope else None,
