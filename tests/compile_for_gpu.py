@@ -43,6 +43,7 @@ PROBLEMS = {
         ),
         Problem("batch", (8, 3, 7, 7), torch.float64, LAST, "leaky_relu", residual=True, training=False),
         Problem("instance", (8, 64, 7, 7), activation="hardswish"),
+        Problem("group", (64, 512, 7, 7), BF16, activation="relu", groups=32),
         Problem("group", (2, 320, 64, 64), BF16, LAST, "silu", groups=32),
         Problem("layer", (640, 768), BF16, activation="gelu"),
         Problem("rms", (4, 20_000), activation="relu", residual=True),
@@ -99,6 +100,13 @@ def streaming_loop(code):
     return min(streaming, key=len, default=list(code.values()))
 
 
+def lanes_follow_memory(ir, elements):
+    """Whether neighbouring threads load and store each tile of this size along its last axis."""
+    orders = dict(re.findall(r"^(#blocked\d*) = .*order = \[(\d)", ir, re.MULTILINE))
+    tiles = re.findall(r"tt\.(?:load|store) .*tensor<(\d+)x(\d+)x!tt\.ptr<b?f16>, (#blocked\d*)>", ir)
+    return all(orders[layout] == "1" for rows, columns, layout in tiles if int(rows) * int(columns) == elements)
+
+
 def report(kernel, name):
     compiled, (step, variant) = kernel.compile(), (kernel.function.__name__, *kernel.constants)[-2:]
     (resources, code), ptx = machine_code(compiled.asm["cubin"]), compiled.asm["ptx"]
@@ -111,6 +119,7 @@ def report(kernel, name):
             "instructions an element": round(len(loop) / elements, 1),
             "barriers": sum("BAR" in text for text in loop),
         }
+        found["coalesced"] = lanes_follow_memory(compiled.asm["ttgir"], variant.positions * variant.channels)
         found |= {"vector": variant.vector, "double": variant.double, "from_running": variant.from_running}
     found["wide_loads"] = bool(re.search(r"ld\.global\S*\.v[24]|cp\.async\S* \[.*(0x10|16|0x8)", ptx))
     print(json.dumps(found | {"tensor_cores": "mma" in ptx}), flush=True)

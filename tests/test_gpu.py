@@ -69,6 +69,7 @@ def test_kernels_compile_with_wide_loads_and_fit_the_card(capability, sizes):
     assert len({report["step"] for report in reports}) == {"small": 8, "large": 6}[sizes]
     for report in reports:
         assert report["wide_loads"] or report.get("vector", 1) == 1, report
+        assert report.get("coalesced", True), report
         assert report["stack"] <= 128 and report["shared"] <= 48 * 1024, report
         # float64 is for the one program that finishes a statistic, and for the running update.
         if "vector" in report and not report["double"] and (report["backward"] or report["step"] != "reduce"):
@@ -104,7 +105,7 @@ def test_new_sizes_take_few_launches_and_compile_nothing(kind, order, launches, 
         most = 2 if kind in ("batch", "layer") else 3
         assert 1 <= middle - start <= most and 1 <= len(launches) - middle <= most
 
-    for sizes in [(1, 2, 2), (1, 3, 3), (8, 64, 64), (8, 63, 63)]:
+    for sizes in [(1, 2, 2), (1, 3, 3), (8, 3, 3), (8, 64, 64), (8, 63, 63)]:
         step(*sizes)
     compiled = set(launches)
     for size in range(5, 45):
@@ -124,6 +125,20 @@ def test_folded_rows(kind, channels, triton_device, tune, monkeypatch, poisoned_
         )
         check(problem, functools.partial(run_torch, device=triton_device))
     assert tiles[0].folded
+
+
+@pytest.mark.parametrize("order", [None, LAST])
+@pytest.mark.parametrize(
+    ("kind", "channels", "groups", "dtype"),
+    [("group", 132, 2, torch.float32), ("group", 36, 18, torch.float64), ("instance", 40, 1, torch.bfloat16)],
+)
+def test_short_units(kind, channels, groups, dtype, order, triton_device, tune, monkeypatch, poisoned_memory):
+    tune(programs_a_multiprocessor=0)
+    tiles, choose = [], tiling.channel_tile
+    monkeypatch.setattr(admission, "channel_tile", lambda *given: tiles.append(choose(*given)) or tiles[-1])
+    problem = Problem(kind, (2, channels, 5, 7), dtype, order, "relu", residual=True, groups=groups)
+    check(problem, functools.partial(run_torch, device=triton_device))
+    assert tiles[0].warps == admission.tuning_for(triton_device).short_unit_warps
 
 
 @pytest.mark.parametrize("width", [96, 200, 640, 768])

@@ -20,11 +20,17 @@ SWEPT = {
         Case("batch", (256, 256, 14, 14), _B, True, "relu"),
         Case("batch", (128, 256, 56, 56), "float16", False, "relu"),
     ],
+    "short units": [
+        Case("group", (256, 2048, 7, 7), _B, False, "silu"),
+        Case("group", (256, 2048, 7, 7), _B, True, "silu"),
+        Case("group", (128, 1024, 14, 14), _B, False, "relu"),
+    ],
     "rows": [Case("layer", (256, 197, 768), _B), Case("rms", (8, 2048, 4096), _B)],
 }
 CASES = [
     *SWEPT["channels"],
     *SWEPT["rows"],
+    *SWEPT["short units"],
     Case("batch", (256, 64, 112, 112), _B, True, "relu"),
     Case("batch", (256, 24, 112, 112), _B, True),
     Case("batch", (256, 144, 56, 56), _B, True, "silu"),
@@ -53,6 +59,7 @@ CHOICES: dict[str, list[dict[str, int]]] = {
         {"fan": 16},
         {"fan": 64},
     ],
+    "short units": [{"short_unit_warps": 1}, {"short_unit_warps": 4}, {"short_unit_positions": 0}],
     "rows": [{"forward_row_elements": 16}, {"backward_row_elements": 12}, {"backward_row_elements": 32}],
 }
 _WORTH_A_CHANGE = 1.02

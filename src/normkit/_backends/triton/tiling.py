@@ -12,6 +12,7 @@ from normkit._core.layout import ITEM_SIZES, Layout
 
 _WARP = 32
 _MOST_COLUMNS = 64
+_SHORT_COLUMNS = 32  # in channels first, where each has few positions
 _MOST_CHUNKS = 5
 _LONG_ROW_STRIP = 4096
 
@@ -67,6 +68,13 @@ def unit_of(view: Layout, tile: Tile) -> int:
     return min(max(tile.channels // grain, 1) * grain, view.channels)
 
 
+def _for_short_units(view: Layout, tile: Tile, warps: int) -> Tile:
+    """Their work is mostly sums across threads. So a program gets fewer threads, and a channel fewer of those."""
+    size = tile.positions * tile.channels * warps // tile.warps
+    columns = tile.channels if tile.channels_last else min(_SHORT_COLUMNS, power_of_two(view.channels))
+    return tile._replace(positions=max(size // columns, 8), channels=columns, warps=warps)
+
+
 def channel_tile(job: Job, tuning: Tuning, programs: int) -> Tile:
     view, widest, size = job.layout, _widest_vector(job), tuning.tile_bytes // ITEM_SIZES[job.dtype]
     channels, last = view.channels, view.span == 1
@@ -75,7 +83,7 @@ def channel_tile(job: Job, tuning: Tuning, programs: int) -> Tile:
     else:
         vector = next(length for length in (widest, 4, 1) if view.span % length == 0)
         size = size if vector == widest else min(size, 2048)  # each lane then needs offsets of its own
-        columns = min(32 if _positions(view) <= 128 else 8, power_of_two(channels))
+        columns = min(_SHORT_COLUMNS if _positions(view) <= 128 else 8, power_of_two(channels))
         if view.members > 1 and _positions(view) >= size:
             columns = math.gcd(view.members, columns)  # so that a group is whole strips
     tile = Tile(
@@ -91,7 +99,8 @@ def channel_tile(job: Job, tuning: Tuning, programs: int) -> Tile:
     )
     units = view.blocks * ceil(channels, unit_of(view, tile))
     if not job.sync and min(programs // units, _positions(view) // (tile.positions * tuning.tiles_a_reducer)) <= 1:
-        return tile
+        are_short = units > programs and _positions(view) <= tuning.short_unit_positions
+        return _for_short_units(view, tile, tuning.short_unit_warps) if are_short else tile
     tile = tile._replace(one_pass=False, fan=tuning.fan)
     folded = tile._replace(
         positions=size // _MOST_COLUMNS, channels=_MOST_COLUMNS, vector=widest, packs_channels=True, folded=True

@@ -96,8 +96,10 @@ def _place(call, block, start, end, first_channel, end_channel, V: tl.constexpr)
     else:
         # The hint must sit on an operation of this function: inlining drops it from a call.
         offsets = _offset_of(call, position, V) + _offset_of_block(call, block, V)
+        # With no run at all, Triton 3.6 lays a warp across the channels. A run that is not aligned makes no vector.
         VECTOR: tl.constexpr = V.vector
-        offsets = tl.max_contiguous(tl.multiple_of(offsets, VECTOR), VECTOR)
+        RUN: tl.constexpr = max(V.vector, 2)
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, VECTOR), RUN)
         offsets = offsets[None, :] + channel * multiple(call.span, V)
         keep = position < multiple(end, V)
     inside = _along_positions(keep, V) & valid

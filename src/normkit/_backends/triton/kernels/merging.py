@@ -125,13 +125,16 @@ def _update_from(call, group, valid, count, mean, variance):
 @triton.jit
 def finish_unit(call, block, first_column, end_column, V: tl.constexpr):
     """With FINISH there is one block, so the running statistics or the parameters' gradients can follow at once."""
+    # A unit has a few groups of many columns, or many channels of a few.
+    PARTS: tl.constexpr = MERGE_COLUMNS if V.grouped else MERGE_ROWS if V.folded else 1
+    GROUPS: tl.constexpr = MERGE_ROWS if V.grouped else MERGE_COLUMNS
     channels = call.groups * call.members
     end_channel = tl.minimum(end_column, channels)
-    for start in range(first_column // call.members, end_channel // call.members, MERGE_COLUMNS):
-        group = start + tl.arange(0, MERGE_COLUMNS)
+    for start in range(first_column // call.members, end_channel // call.members, GROUPS):
+        group = start + tl.arange(0, GROUPS)
         valid, statistic, total = group < end_channel // call.members, block * call.groups + group, _nothing(group, V)
-        for top in range(0, call.members * call.fold, MERGE_ROWS):
-            part = top + tl.arange(0, MERGE_ROWS)[:, None]
+        for top in range(0, call.members * call.fold, PARTS):
+            part = top + tl.arange(0, PARTS)[:, None]
             column = part // call.members * channels + group[None, :] * call.members + part % call.members
             total = _add(call, total, block, 0, column, (part < call.members * call.fold) & valid[None, :], V)
         if V.backward:
