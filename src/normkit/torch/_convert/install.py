@@ -28,7 +28,7 @@ from normkit.torch._convert.conversion import (
 )
 from normkit.torch._convert.handwritten import foreign_version, handwritten_version
 from normkit.torch._convert.joining import JoiningScope
-from normkit.torch._convert.recording import Replays
+from normkit.torch._convert.replay_cache import Replays
 from normkit.torch._convert.scope import Scope, run_in_turn
 from normkit.torch._convert.source import rewritten
 from normkit.torch._convert.tracing import TracedScope

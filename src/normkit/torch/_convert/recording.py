@@ -29,17 +29,15 @@ from normkit.torch._convert.rewrite import SCOPE
 from normkit.torch._convert.scope import Scope, call_method, is_open, run_in_turn
 from normkit.torch._convert.source import version_of_function
 from normkit.torch._fusions.site import may_join
-from normkit.torch._modules import decisions, stock
+from normkit.torch._modules import stock
 from normkit.torch._modules.calls import CONVERSION
-from normkit.torch._run import plain, recomputation
+from normkit.torch._run import plain
 
-_MOST_SHAPES = 64
-_LONGEST_WAIT = 255  # calls, before a block that had no replay is recorded again
 _ARITHMETIC = (operator.add, operator.iadd, operator.mul, call_method)
 _PRODUCTS = [kind.__name__.lower() for kind in known.PRODUCTS]
 _BUILDING = ("__annotate_func__", "__init__", "reset_parameters", "extra_repr")
 _fused_with = operator.attrgetter("activation", "residual", "modulation")
-_grad_enabled, _threads, _active = torch.is_grad_enabled, torch.get_num_threads, recomputation.active
+_grad_enabled = torch.is_grad_enabled
 
 
 class _Written(NamedTuple):
@@ -104,11 +102,11 @@ def _is_operator(function: Any) -> bool:
     return is_pytorchs or type(function) is MethodDescriptorType or any(function is other for other in _ARITHMETIC)
 
 
-def _can_start_from(x: Tensor) -> bool:
+def can_start_from(x: Tensor) -> bool:
     return stock.is_ordinary(x) and not (x.is_meta or may_join(x))
 
 
-class _Recorder(JoiningScope):
+class Recorder(JoiningScope):
     """Once it has given up, it is a scope like any other."""
 
     def __init__(self, owner: nn.Module, x: Tensor | Deferred) -> None:
@@ -129,7 +127,7 @@ class _Recorder(JoiningScope):
             self.is_whole, self.replays = False, True
 
     def start_from(self, x: Tensor) -> None:
-        self.require(_can_start_from(x))
+        self.require(can_start_from(x))
         if self.is_whole:
             self.replay.matches, self.numbers[x] = private.matcher(x), 0
 
@@ -350,69 +348,3 @@ class _Recorder(JoiningScope):
         self.note_step(bound, *arguments[:count])
         if type(module) in known.PRODUCTS:
             self.new_outputs.add(len(self.replay.steps))
-
-
-class Replays:
-    """Of one block. A shape is recorded when it comes for the second time."""
-
-    def __init__(self) -> None:
-        self.known: dict[tuple[object, ...], Replay | int] = {}  # or how many calls to wait
-        self.wait = 0  # after a change, which may keep coming
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Replays, ()
-
-    def run(self, module: nn.Module, version: Version, x: Value, outer: Scope | None = None) -> Value:
-        """`NOT_REPLAYED` where a scope must run the block.
-
-        With an `outer` scope, x may be the one norm that it has deferred, and the result may be deferred too.
-        """
-        if not decisions.are_repeatable():
-            return NOT_REPLAYED
-        kind = type(x)
-        like = x if kind is Tensor else x.x
-        key = (like.numel(), kind, module.training, _grad_enabled(), _threads(), _active.saver is None, outer is None)
-        found = self.known.get(key, 1)
-        if isinstance(found, Replay):
-            if not found.is_stale and found.guards.hold():
-                x = x if kind is Tensor or outer is None else outer.compute(x)
-                if found.matches(x):
-                    return found.run(x) if found.ending is None else found.ending(outer, *found.run(x))
-            self.known[key], self.wait = self.wait, min(2 * self.wait + 1, _LONGEST_WAIT)
-            self.drop_outdated(module)
-        elif found > 0:
-            if len(self.known) >= _MOST_SHAPES:
-                self.known.clear()
-            self.known[key] = found - 1
-        else:
-            self.known[key] = _LONGEST_WAIT
-            if _can_start_from(like):
-                return self.record(key, module, version, x, outer)
-        return NOT_REPLAYED
-
-    def drop_outdated(self, module: nn.Module) -> None:
-        """Replays for other shapes and modes would keep replaced submodules alive."""
-        present = set(map(id, module.modules()))
-        for key, found in list(self.known.items()):
-            if isinstance(found, Replay) and not present.issuperset(map(id, found.guards.modules())):
-                self.known.pop(key, None)
-
-    def record(
-        self, key: tuple[object, ...], module: nn.Module, version: Version, x: Value, outer: Scope | None
-    ) -> Value:
-        self.drop_outdated(module)
-        recorder = _Recorder(module, x)
-        if outer is not None:
-            outer.deferred = []
-        recorder.guards.on_call(module)
-        try:
-            result = recorder.enter(module, version, x, (), {})
-            result = recorder.settle(result) if outer is None or not recorder.deferred else result
-        except Exception:
-            recorder.finish_after_error()
-            raise
-        if (replay := recorder.finished(result)) is not None:
-            self.known[key] = replay
-        if outer is not None:
-            outer.deferred = recorder.deferred
-        return result
