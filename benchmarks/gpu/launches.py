@@ -59,7 +59,7 @@ CHOICES: dict[str, list[dict[str, int]]] = {
         {"fan": 16},
         {"fan": 64},
     ],
-    "short units": [{"short_unit_warps": 1}, {"short_unit_warps": 4}, {"short_unit_positions": 0}],
+    "short units": [{"short_unit_warps": 1}, {"short_unit_warps": 4}, {"short_unit_elements": 0}],
     "rows": [{"forward_row_elements": 16}, {"backward_row_elements": 12}, {"backward_row_elements": 32}],
 }
 _WORTH_A_CHANGE = 1.02

@@ -68,6 +68,10 @@ def unit_of(view: Layout, tile: Tile) -> int:
     return min(max(tile.channels // grain, 1) * grain, view.channels)
 
 
+def _units(view: Layout, tile: Tile) -> int:
+    return view.blocks * ceil(view.channels, unit_of(view, tile))
+
+
 def _for_short_units(view: Layout, tile: Tile, warps: int) -> Tile:
     """Their work is mostly sums across threads. So a program gets fewer threads, and a channel fewer of those."""
     size = tile.positions * tile.channels * warps // tile.warps
@@ -97,10 +101,11 @@ def channel_tile(job: Job, tuning: Tuning, programs: int) -> Tile:
         grouped=view.members > 1,
         one_pass=True,
     )
-    units = view.blocks * ceil(channels, unit_of(view, tile))
-    if not job.sync and min(programs // units, _positions(view) // (tile.positions * tuning.tiles_a_reducer)) <= 1:
-        are_short = units > programs and _positions(view) <= tuning.short_unit_positions
-        return _for_short_units(view, tile, tuning.short_unit_warps) if are_short else tile
+    splits = min(programs // _units(view, tile), _positions(view) // (tile.positions * tuning.tiles_a_reducer))
+    if splits <= 1 and not job.sync:
+        short = _for_short_units(view, tile, tuning.short_unit_warps)
+        are_short = _positions(view) * short.channels <= tuning.short_unit_elements
+        return short if are_short and _units(view, short) > programs else tile
     tile = tile._replace(one_pass=False, fan=tuning.fan)
     folded = tile._replace(
         positions=size // _MOST_COLUMNS, channels=_MOST_COLUMNS, vector=widest, packs_channels=True, folded=True

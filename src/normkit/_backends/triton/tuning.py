@@ -19,7 +19,7 @@ class Tuning(NamedTuple):
     tiles_a_reducer: int = 4  # at least, before a strip is split among programs
     tiles_a_writer: int = 8  # enough to repay the loading of coefficients
     warps: int = 8
-    short_unit_positions: int = 256  # at most, as in Group and Instance norm on small maps
+    short_unit_elements: int = 1 << 14  # in a strip at most, as in Group and Instance norm on small maps
     short_unit_warps: int = 2
     stages: int = 3  # tiles in flight in a loop
     fan: int = 32  # partial results that one program merges
