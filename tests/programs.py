@@ -304,6 +304,8 @@ class Writer:
 class StraightWriter(Writer):
     """Programs with little that a replay cannot stand for."""
 
+    START = "a = self.point(x)\nb = self.conv(x)\nw = self.widen(a)\nv = w * 2\n"
+
     def norm(self, width):
         return super().norm(width) if width == "wide" else self.pick("bn", "other", "tied", "fixed", "group", "unit")
 
@@ -320,8 +322,7 @@ class StraightWriter(Writer):
         return self.pick(line, line, f"if {self.condition()}:\n    {line}")
 
     def program(self):
-        start = "a = self.point(x)\nb = self.conv(x)\nw = self.widen(a)\nv = w * 2\n"
-        body = f"{start}{self.block(0, most=6)}\nreturn {self.expression('narrow')} + self.narrow(w)"
+        body = f"{self.START}{self.block(0, most=6)}\nreturn {self.expression('narrow')} + self.narrow(w)"
         return f"{HEADER}class Program(Parts):\n    def forward(self, x):\n{textwrap.indent(body, ' ' * 8)}\n"
 
 
@@ -330,10 +331,9 @@ class ChainWriter(StraightWriter):
 
     def program(self):
         first = self.pick("x", "x", "x", "F.relu(x)", "x * 2", "self.other(x)")
-        start = f"x = {first}\na = self.point(x)\nb = self.conv(x)\nw = self.widen(a)\nv = w * 2\n"
         last = f"out = self.{self.norm('narrow')}(self.narrow(w))\n"
         last += self.pick("", "out += a\n", "out = b + out\n", "out += self.other(self.conv(b))\n", "out = out * 2\n")
-        block = f"{start}{self.block(0, most=3)}\n{last}return out"
+        block = f"x = {first}\n{self.START}{self.block(0, most=3)}\n{last}return out"
         around = f"self.inner.flag, kept = self.flag, [x]\nout = {self.pick('x', 'self.bn(x)', 'self.other(x) + x')}\n"
         around += self.pick("out = self.inner(out)\n", "out = self.inner(self.inner(out))\n")
         around += f"return {self.pick('out', 'self.relu(out)', 'F.silu(out + x)', 'self.conv(out)')}"

@@ -44,6 +44,14 @@ def launches(monkeypatch, triton_device):
     return seen
 
 
+@pytest.fixture
+def tiles(monkeypatch):
+    """Those that are chosen for norms with a gamma for each channel."""
+    chosen, choose = [], tiling.channel_tile
+    monkeypatch.setattr(admission, "channel_tile", lambda *given: chosen.append(choose(*given)) or chosen[-1])
+    return chosen
+
+
 def compiled_kernels(capability, part):
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability), part]
@@ -114,10 +122,8 @@ def test_new_sizes_take_few_launches_and_compile_nothing(kind, order, launches, 
 
 
 @pytest.mark.parametrize(("kind", "channels"), [("batch", 24), ("batch", 3), ("instance", 96), ("group", 144)])
-def test_folded_rows(kind, channels, triton_device, tune, monkeypatch, poisoned_memory):
+def test_folded_rows(kind, channels, triton_device, tune, tiles, poisoned_memory):
     tune(tile_bytes=2048, tiles_a_reducer=1, programs_a_multiprocessor=40, fan=2)
-    tiles, choose = [], tiling.channel_tile
-    monkeypatch.setattr(admission, "channel_tile", lambda *given: tiles.append(choose(*given)) or tiles[-1])
     shape, options = (3, channels, 8, 8 if channels > 3 else 64), {"ghost_size": 2} if channels == 24 else {}
     for training in (True, False):
         problem = Problem(
@@ -132,10 +138,8 @@ def test_folded_rows(kind, channels, triton_device, tune, monkeypatch, poisoned_
     ("kind", "channels", "groups", "dtype"),
     [("group", 132, 2, torch.float32), ("group", 36, 18, torch.float64), ("instance", 40, 1, torch.bfloat16)],
 )
-def test_short_units(kind, channels, groups, dtype, order, triton_device, tune, monkeypatch, poisoned_memory):
+def test_short_units(kind, channels, groups, dtype, order, triton_device, tune, tiles, poisoned_memory):
     tune(programs_a_multiprocessor=0)
-    tiles, choose = [], tiling.channel_tile
-    monkeypatch.setattr(admission, "channel_tile", lambda *given: tiles.append(choose(*given)) or tiles[-1])
     problem = Problem(kind, (2, channels, 5, 7), dtype, order, "relu", residual=True, groups=groups)
     check(problem, functools.partial(run_torch, device=triton_device))
     assert tiles[0].warps == admission.tuning_for(triton_device).short_unit_warps
