@@ -47,6 +47,7 @@ PROBLEMS = {
         Problem("group", (2, 320, 64, 64), BF16, LAST, "silu", groups=32),
         Problem("layer", (640, 768), BF16, activation="gelu"),
         Problem("rms", (4, 20_000), activation="relu", residual=True),
+        Problem("layer", (2, 300_000), BF16),
     ],
     "large": [
         Problem("batch", (128, 64, 56, 56), BF16, LAST, "relu"),

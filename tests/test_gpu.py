@@ -23,7 +23,7 @@ from normkit.torch._compat import private
 from normkit.torch._run import cache, plain
 
 pytest.importorskip("triton")
-from normkit._backends.triton import admission, runtime, tiling, verdicts
+from normkit._backends.triton import admission, runtime, verdicts
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SLOW_ON_A_CPU = [] if torch.cuda.is_available() else [pytest.mark.slow]
@@ -46,9 +46,11 @@ def launches(monkeypatch, triton_device):
 
 @pytest.fixture
 def tiles(monkeypatch):
-    """Those that are chosen for norms with a gamma for each channel."""
-    chosen, choose = [], tiling.channel_tile
-    monkeypatch.setattr(admission, "channel_tile", lambda *given: chosen.append(choose(*given)) or chosen[-1])
+    """Those that are chosen for forward passes."""
+    chosen, plan = [], admission.kernels_for
+    monkeypatch.setattr(
+        admission, "kernels_for", lambda job, build, *rest: chosen.append(build.forward) or plan(job, build, *rest)
+    )
     return chosen
 
 
@@ -98,6 +100,18 @@ def test_split_reductions_long_rows_and_wide_offsets(kind, variant, triton_devic
     assert not any(
         tickets.any() for tickets in runtime.tickets_of(torch.empty(0, device=triton_device).device).by_stream.values()
     )
+
+
+@pytest.mark.parametrize("kind", ["layer", "rms"])
+@pytest.mark.parametrize(("rows", "length"), [(1, 13_000), (3, 1031), (5, 776), (13, 776)])
+def test_a_few_long_rows_are_shared_among_programs(
+    kind, rows, length, triton_device, tune, tiles, monkeypatch, poisoned_memory
+):
+    monkeypatch.setattr(runtime, "multiprocessors", lambda device: 12)
+    tune(tiles_a_reducer=1, programs_a_multiprocessor=2, longest_whole_row=256)
+    for variant in ({"mean": 1e4}, {"activation": "relu", "residual": True, "dtype": torch.bfloat16}):
+        check(Problem(kind, (rows, length), **variant), functools.partial(run_torch, device=triton_device))
+    assert {tile.one_pass for tile in tiles} == {rows > 12}
 
 
 @pytest.mark.parametrize("kind", ["batch", "instance", "group", "layer"])

@@ -72,6 +72,7 @@ def restart():
         Problem("group", (2, 6, 4, 4), order=LAST, groups=2),
         Problem("layer", (5, 24), BF16, activation="gelu"),
         Problem("rms", (3, 100), activation="relu6", residual=True),
+        Problem("layer", (2, 200), activation="relu"),
     ],
     ids=lambda problem: f"{problem.kind} {problem.activation}",
 )

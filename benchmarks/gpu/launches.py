@@ -41,6 +41,7 @@ CASES = [
     Case("group", (4, 128, 512, 512), _B, True, "silu"),
     Case("instance", (2, 32, 128, 128, 128), "float16", False, "leaky_relu"),
     Case("layer", (256, 3136, 96), _B),
+    Case("layer", (32, 256 * 56 * 56), _B),
     Case("rms", (128, 4096, 128), _B),
 ]
 TRANSFORMERS = [(name, width) for width in (4096, 128, 1152, 8192) for name in transformers_and_diffusion.TRAFFIC]

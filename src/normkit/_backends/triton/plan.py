@@ -13,9 +13,9 @@ from normkit._backends.triton.kernels import call as arguments
 from normkit._backends.triton.kernels.call import Variant
 from normkit._backends.triton.kernels.entry import normkit_kernel
 from normkit._backends.triton.kernels.merging import MERGE_COLUMNS, SUM_COLUMNS
-from normkit._backends.triton.kernels.rows import ROW_PLANES
+from normkit._backends.triton.kernels.rows import ROW_PLANES, STRETCH_PLANES
 from normkit._backends.triton.kernels.statistics import TABLE_PLANES
-from normkit._backends.triton.tiling import Tile, ceil, fold_of, unit_of
+from normkit._backends.triton.tiling import Tile, ceil, fold_of, pieces_of_row, unit_of
 from normkit._core.call import Call, Job, Saved
 from normkit.torch._compat import private
 
@@ -98,7 +98,7 @@ def _variant(job: Job, build: Build, step: str, backward: bool) -> tuple[Variant
     )
     if step in _UNTILED_STEPS:
         return variant._replace(activation="prelu" if backward and job.has_slope else ""), 4
-    tile = (build.backward if backward and step != "sum_long_rows" else build.forward)._asdict()
+    tile = (build.backward if backward and step != "reduce_long_rows" else build.forward)._asdict()
     warps = tile.pop("warps")
     variant = variant._replace(masked=job.masked, centred=job.centred, **tile)
     if step == "write":
@@ -292,6 +292,12 @@ class RowKernels(_Kernels):
         super().__init__(job, build, device)
         rows, tile, self.length = job.layout.blocks, build.backward, job.layout.members
         self.whole, self.forward_programs = tile.chunks > 0, ceil(rows, build.forward.positions)
+        self.long_scratch = 2 * rows
+        if not build.forward.one_pass:
+            pieces = pieces_of_row(job.layout, build.forward, sharing.programs, sharing.tiles_a_reducer)
+            self.stretch = ceil(self.length, pieces * build.forward.channels) * build.forward.channels
+            self.forward_programs, self.tickets = rows * ceil(self.length, self.stretch), rows
+            self.long_scratch += STRETCH_PLANES * self.forward_programs
         self.sets = 1 if job.set_a_row else job.sets
         rows //= self.sets
         most = min(sharing.programs * 8 // (tile.warps * self.sets), rows // (tile.positions * sharing.tiles_a_reducer))
@@ -303,7 +309,11 @@ class RowKernels(_Kernels):
         self, call: Call[Tensor], *, y: Tensor, statistics: Tensor | None, bits: Tensor | None, updates: bool,
         exchange: Callable[[], None] | None,
     ) -> None:  # fmt: skip
-        self.start_forward(call, y, statistics, bits, 0).run("rows_forward", self.forward_programs)
+        shared = not self.build.forward.one_pass
+        launches = self.start_forward(call, y, statistics, bits, self.long_scratch if shared else 0)
+        if shared:
+            launches.run("reduce_long_rows", self.forward_programs)
+        launches.run("rows_forward", self.forward_programs)
 
     def repeat(self, call: Call[Tensor], *, y: Tensor, statistics: Tensor) -> None:
         raise AssertionError("rows are measured again, in the same pass")
@@ -318,10 +328,10 @@ class RowKernels(_Kernels):
     ) -> None:  # fmt: skip
         job, wants_parameters = self.job, not (dweight is None and dbias is None and dslope is None)
         finishes = self.splits > 1 and wants_parameters and not job.set_a_row
-        scratch = (2 + job.has_slope) * self.sets * self.splits * self.length if self.whole else 2 * job.layout.blocks
+        scratch = (2 + job.has_slope) * self.sets * self.splits * self.length if self.whole else self.long_scratch
         launches = self.start_backward(saved, dy, dx, dweight, dbias, dresidual, dslope, dtotal, scratch)
         if not self.whole:
-            launches.run("sum_long_rows", self.forward_programs)
+            launches.run("reduce_long_rows", self.forward_programs)
         launches.run("rows_backward", self.backward_programs, _FINISH if finishes else 0)
         if finishes:
             launches.run("rows_finish", self.sets * ceil(self.length, SUM_COLUMNS.value))

@@ -15,6 +15,8 @@ _MOST_COLUMNS = 64
 _SHORT_COLUMNS = 32  # in channels first, where each has few positions
 _MOST_CHUNKS = 5
 _LONG_ROW_STRIP = 4096
+_LONG_ROW_GRADIENTS = 2048  # in a tile
+_MOST_PIECES = 256
 
 
 def ceil(a: int, b: int) -> int:
@@ -116,15 +118,29 @@ def channel_tile(job: Job, tuning: Tuning, programs: int) -> Tile:
     return folded if last and wasteful and fits and not job.masked else tile
 
 
-def row_tile(job: Job, tuning: Tuning, backward: bool) -> Tile:
+def pieces_of_row(view: Layout, tile: Tile, programs: int, tiles_a_reducer: int) -> int:
+    """The programs that share a long row."""
+    return max(1, min(programs // view.blocks, view.members // (tile.channels * tiles_a_reducer), tile.fan))
+
+
+def _long_row_tile(view: Layout, vector: int, tuning: Tuning, programs: int, backward: bool) -> Tile:
+    if backward:
+        # As wide as leaves strips enough, since such rows may be too few to fill a tall tile.
+        columns = min(max(power_of_two(view.members // (4 * programs) + 1), _MOST_COLUMNS), _LONG_ROW_GRADIENTS)
+        return Tile(
+            positions=_LONG_ROW_GRADIENTS // columns, channels=columns, vector=vector, warps=8, stages=tuning.stages
+        )
+    columns = min(_LONG_ROW_STRIP, tuning.longest_whole_row)
+    shared = Tile(positions=1, channels=columns, vector=vector, warps=8, stages=1, fan=_MOST_PIECES)
+    is_shared = pieces_of_row(view, shared, programs, tuning.tiles_a_reducer) > 1
+    return shared if is_shared else shared._replace(one_pass=True, fan=1)
+
+
+def row_tile(job: Job, tuning: Tuning, programs: int, backward: bool) -> Tile:
     length, widest = job.layout.members, _widest_vector(job)
     vector = math.gcd(length, widest)
     if length > tuning.longest_whole_row:
-        if backward:
-            return Tile(positions=32, channels=64, vector=vector, warps=8, stages=tuning.stages)
-        return Tile(
-            positions=1, channels=min(_LONG_ROW_STRIP, tuning.longest_whole_row), vector=vector, warps=8, stages=1
-        )
+        return _long_row_tile(job.layout, vector, tuning, programs, backward)
     # The fewest lanes wasted, then the most of a row for each thread: what a row costs, its threads pay each.
     elements = tuning.backward_row_elements if backward else tuning.forward_row_elements
     choices = [(chunks, max(power_of_two(ceil(length, chunks)), 8)) for chunks in range(1, _MOST_CHUNKS + 1)]
@@ -139,5 +155,6 @@ def row_tile(job: Job, tuning: Tuning, backward: bool) -> Tile:
     tile_bytes = rows * columns * chunks * ITEM_SIZES[job.dtype] * streams
     stages = min(tuning.stages, max(1, (47 << 10) // tile_bytes + 1))  # more would overflow shared memory
     return Tile(
-        positions=rows, channels=columns, vector=vector, warps=warps, stages=stages if backward else 1, chunks=chunks
-    )
+        positions=rows, channels=columns, vector=vector, warps=warps, stages=stages if backward else 1,
+        one_pass=True, chunks=chunks,
+    )  # fmt: skip

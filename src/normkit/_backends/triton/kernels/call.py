@@ -82,7 +82,7 @@ class Call(NamedTuple):
     unit: Any  # columns that are finished together: whole groups
     splits: Any  # programs that share a strip of columns
     share: Any  # positions for each of them
-    stretch: Any  # positions for each program that only writes
+    stretch: Any  # positions for each program that only writes, or columns for each that shares a long row
     set_blocks: Any  # that share a set of parameters
     channels: Any  # columns: `fold` times the channels
 

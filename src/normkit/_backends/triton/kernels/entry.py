@@ -43,8 +43,8 @@ def normkit_kernel(
         merging.finish(call, V)
     elif STEP == "rows_forward":
         by_rows.forward(call, V)
-    elif STEP == "sum_long_rows":
-        by_rows.sum_long_rows(call, V)
+    elif STEP == "reduce_long_rows":
+        by_rows.reduce_long_rows(call, V)
     elif STEP == "rows_backward":
         by_rows.backward(call, V)
     else:

@@ -54,9 +54,14 @@ def store_partials(call, block, split, column, valid, planes):
 
 
 @triton.jit
+def load_from_others(pointer, present):
+    """What other programs wrote, for which the first-level cache may be stale."""
+    return tl.load(pointer, present, 0.0, cache_modifier=".cg")
+
+
+@triton.jit
 def _load(call, plane, block, split, column, present):
-    # Other programs wrote these, so the first-level cache may be stale.
-    return tl.load(_partials(call, plane, block, split, column), present, 0.0, cache_modifier=".cg")
+    return load_from_others(_partials(call, plane, block, split, column), present)
 
 
 @triton.jit

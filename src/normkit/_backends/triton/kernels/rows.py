@@ -1,6 +1,7 @@
 """The steps where gamma runs along the reduced axis. A tile is `V.positions` rows by `V.channels` columns.
 
-Where `V.chunks` tiles side by side span their rows, each pass reads memory once. Longer rows have no chunks.
+Where `V.chunks` tiles side by side span their rows, each pass reads memory once. Longer rows have no chunks,
+and where they are too few to fill the card, each is shared by up to `V.fan` programs.
 The statistics are three planes in the type of the arithmetic: the centre, the rest of the mean, and 1 / std.
 """
 
@@ -16,7 +17,7 @@ from normkit._backends.triton.kernels.elements import (
     write_gradient,
     write_output,
 )
-from normkit._backends.triton.kernels.merging import sum_parameter_gradients
+from normkit._backends.triton.kernels.merging import arrives_last, load_from_others, sum_parameter_gradients
 from normkit._backends.triton.kernels.statistics import (
     gradient_line,
     parameters,
@@ -25,6 +26,7 @@ from normkit._backends.triton.kernels.statistics import (
 )
 
 ROW_PLANES = 3
+STRETCH_PLANES = 3  # of partial results, at most
 
 
 @triton.jit
@@ -106,12 +108,37 @@ def _moments_of_whole_rows(call, row, pivot, V: tl.constexpr):
 
 
 @triton.jit
-def _moments_of_long_rows(call, row, pivot, V: tl.constexpr):
-    """The same, by Welford's update in every lane."""
+def _stretch(call, V: tl.constexpr):
+    """A program's rows, and where its columns start and end."""
+    program, start, end = index(tl.program_id(0), V), 0, call.channels
+    if not V.one_pass:
+        pieces = tl.cdiv(call.channels, call.stretch)
+        program, start = program // pieces, program % pieces * call.stretch
+        end = tl.minimum(start + call.stretch, call.channels)
+    return (program * V.positions + tl.arange(0, V.positions))[:, None], start, end
+
+
+@triton.jit
+def _pivot(call, row, V: tl.constexpr):
+    exists = (row < call.blocks) & V.centred
+    return read_input(call, Place(row * call.channels, exists, exists, row, exists), V)
+
+
+@triton.jit
+def _pooled(counts, means, squares):
+    """The count, mean and sum of squared distances of the parts on axis 1 together."""
+    count = tl.sum(counts, 1, keep_dims=True)
+    mean = tl.sum(counts * means, 1, keep_dims=True) / count
+    return count, mean, tl.sum(squares + counts * (means - mean) * (means - mean), 1, keep_dims=True)
+
+
+@triton.jit
+def _moments_of_stretch(call, row, first, end, pivot, V: tl.constexpr):
+    """As `_pooled` gives them, about the pivot, by Welford's update in every lane."""
     counts = real(tl.full((1, V.channels), 0, tl.int32), V)
     means = counts + tl.zeros_like(pivot)
     squares = means
-    for start in range(0, call.channels, V.channels):
+    for start in range(first, end, V.channels):
         _column, keep = _columns(call, start, V)
         distance = tl.where(keep, read_input(call, _place(call, row, start, V), V) - pivot, means)
         counts += real(keep, V)
@@ -119,22 +146,50 @@ def _moments_of_long_rows(call, row, pivot, V: tl.constexpr):
         if V.centred:
             means += step * (1 / tl.maximum(counts, 1))
         squares += step * (distance - means)
-    offset = tl.sum(counts * means, 1, keep_dims=True) / real(call.channels, V)
-    squares += counts * (means - offset) * (means - offset)
-    return offset, tl.sum(squares, 1, keep_dims=True) / real(call.channels, V)
+    return _pooled(counts, means, squares)
+
+
+@triton.jit
+def _sums_of_stretch(call, row, first, end, V: tl.constexpr):
+    centre, rest, scale = _standardizer(call, row, V)
+    plain = real(tl.full((V.positions, V.channels), 0, tl.int32), V)
+    products = plain
+    for start in range(first, end, V.channels):
+        gamma, beta, leak = _parameters(call, row, start, V)
+        z_scale, z_shift = _coefficients(rest, scale, gamma, beta, V)
+        dz, centred, _leaked = read_gradient(call, _place(call, row, start, V), centre, z_scale, z_shift, leak, V)
+        plain += dz * gamma
+        products += dz * gamma * centred
+    return tl.sum(plain, 1, keep_dims=True), tl.sum(products, 1, keep_dims=True)
+
+
+@triton.jit
+def _standardizer_from(call, pivot, offset, variance):
+    centre = pivot + offset
+    return centre, (pivot - centre) + offset, 1 / tl.sqrt(variance + call.eps)
+
+
+@triton.jit
+def _store_standardizer(call, row, centre, rest, scale, V: tl.constexpr):
+    tl.store(_plane(call, 2, row), scale, row < call.blocks)
+    if V.centred:
+        tl.store(_plane(call, 0, row), centre, row < call.blocks)
+        tl.store(_plane(call, 1, row), rest, row < call.blocks)
 
 
 @triton.jit
 def forward(call, V: tl.constexpr):
-    row = (index(tl.program_id(0), V) * V.positions + tl.arange(0, V.positions))[:, None]
-    exists = (row < call.blocks) & V.centred
-    pivot = read_input(call, Place(row * call.channels, exists, exists, row, exists), V)
-    if V.chunks > 0:
-        offset, variance = _moments_of_whole_rows(call, row, pivot, V)
+    row, first, end = _stretch(call, V)
+    if V.one_pass:
+        pivot = _pivot(call, row, V)
+        if V.chunks > 0:
+            offset, variance = _moments_of_whole_rows(call, row, pivot, V)
+        else:
+            count, offset, squares = _moments_of_stretch(call, row, first, end, pivot, V)
+            variance = squares / count
+        centre, rest, scale = _standardizer_from(call, pivot, offset, variance)
     else:
-        offset, variance = _moments_of_long_rows(call, row, pivot, V)
-    centre, scale = pivot + offset, 1 / tl.sqrt(variance + call.eps)
-    rest = (pivot - centre) + offset
+        centre, rest, scale = _standardizer(call, row, V)
     if V.chunks > 0:
         # Before any store, so that the compiler keeps x in registers.
         values = ()
@@ -143,29 +198,49 @@ def forward(call, V: tl.constexpr):
         for chunk in tl.static_range(tl.constexpr(V.chunks)):
             _write_output(call, row, chunk * V.channels, values[chunk], centre, rest, scale, V)
     else:
-        for start in range(0, call.channels, V.channels):
+        for start in range(first, end, V.channels):
             _write_output(call, row, start, read_input(call, _place(call, row, start, V), V), centre, rest, scale, V)
-    tl.store(_plane(call, 2, row), scale, row < call.blocks)
-    if V.centred:
-        tl.store(_plane(call, 0, row), centre, row < call.blocks)
-        tl.store(_plane(call, 1, row), rest, row < call.blocks)
+    if V.one_pass:
+        _store_standardizer(call, row, centre, rest, scale, V)
 
 
 @triton.jit
-def sum_long_rows(call, V: tl.constexpr):
-    """The two gradient sums of rows that no tiles span."""
-    row = (index(tl.program_id(0), V) * V.positions + tl.arange(0, V.positions))[:, None]
-    centre, rest, scale = _standardizer(call, row, V)
-    plain = real(tl.full((V.positions, V.channels), 0, tl.int32), V)
-    products = plain
-    for start in range(0, call.channels, V.channels):
-        gamma, beta, leak = _parameters(call, row, start, V)
-        z_scale, z_shift = _coefficients(rest, scale, gamma, beta, V)
-        dz, centred, _leaked = read_gradient(call, _place(call, row, start, V), centre, z_scale, z_shift, leak, V)
-        plain += dz * gamma
-        products += dz * gamma * centred
-    tl.store(call.partials + 2 * row, tl.sum(plain, 1, keep_dims=True), row < call.blocks)
-    tl.store(call.partials + 2 * row + 1, tl.sum(products, 1, keep_dims=True), row < call.blocks)
+def _gathered(call, results, V: tl.constexpr):
+    """Whether this program is its row's last, and if so the `results` of them all, side by side.
+
+    They lie after the rows' gradient sums, a plane for each.
+    """
+    program, pieces = index(tl.program_id(0), V), tl.cdiv(call.channels, call.stretch)
+    planes, piece = call.partials + 2 * call.blocks, tl.arange(0, V.fan)[None, :]
+    for plane in tl.static_range(len(results)):
+        tl.store(planes + plane * call.blocks * pieces + program, tl.sum(results[plane]))
+    last, gathered = arrives_last(call.tickets + program // pieces, pieces), ()
+    for plane in tl.static_range(len(results)):
+        line = planes + (plane * call.blocks + program // pieces) * pieces
+        gathered += (load_from_others(line + piece, only_if(last, piece < pieces)),)
+    return last, gathered
+
+
+@triton.jit
+def reduce_long_rows(call, V: tl.constexpr):
+    """The statistics, or the two gradient sums, of rows that no tiles span."""
+    row, first, end = _stretch(call, V)
+    if V.backward:
+        plain, products = _sums_of_stretch(call, row, first, end, V)
+        finished = row < call.blocks
+        if not V.one_pass:
+            last, sums = _gathered(call, (plain, products), V)
+            plain, products = tl.sum(sums[0], 1, keep_dims=True), tl.sum(sums[1], 1, keep_dims=True)
+            finished = only_if(last, finished)
+        tl.store(call.partials + 2 * row, plain, finished)
+        tl.store(call.partials + 2 * row + 1, products, finished)
+    else:
+        pivot = _pivot(call, row, V)
+        last, moments = _gathered(call, _moments_of_stretch(call, row, first, end, pivot, V), V)
+        if last:
+            count, offset, squares = _pooled(moments[0], moments[1], moments[2])
+            centre, rest, scale = _standardizer_from(call, pivot, offset, squares / count)
+            _store_standardizer(call, row, centre, rest, scale, V)
 
 
 @triton.jit
