@@ -132,7 +132,8 @@ def _long_row_tile(view: Layout, vector: int, tuning: Tuning, programs: int, bac
         )
     columns = min(_LONG_ROW_STRIP, tuning.longest_whole_row)
     shared = Tile(positions=1, channels=columns, vector=vector, warps=8, stages=1, fan=_MOST_PIECES)
-    is_shared = pieces_of_row(view, shared, programs, tuning.tiles_a_reducer) > 1
+    # Two pieces would not repay a second launch, which finds less of the row in cache.
+    is_shared = pieces_of_row(view, shared, programs, tuning.tiles_a_reducer) > 2
     return shared if is_shared else shared._replace(one_pass=True, fan=1)
 
 
