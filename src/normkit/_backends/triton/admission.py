@@ -36,12 +36,12 @@ class TritonBackend:
     def kernels(self, job: Job, threads: int, backward: bool) -> ChannelKernels | RowKernels:
         tuning = self.tuning
         if job.by_rows:
-            tiles = [row_tile(job, tuning, self.programs, backward=each) for each in (False, True)]
+            forward_tile = row_tile(job, tuning, self.programs, backward=False)
+            backward_tile = row_tile(job, tuning, self.programs, backward=True)
         else:
-            tiles = [channel_tile(job, tuning, self.programs)] * 2
-        build = Build(
-            tiles[0], tiles[1], wide=job.layout.size >= tuning.wide_from, most_registers=tuning.most_registers
-        )
+            forward_tile = backward_tile = channel_tile(job, tuning, self.programs)
+        wide = job.layout.size >= tuning.wide_from
+        build = Build(forward=forward_tile, backward=backward_tile, wide=wide, most_registers=tuning.most_registers)
         has_blocks = job.layout.blocks > 1 and not job.by_rows
         verdicts.require(NormTrial(job.unsized, build, job.by_rows, has_blocks, backward), self.device)
         sharing = Sharing(self.programs, tuning.tiles_a_reducer, tuning.tiles_a_writer)
