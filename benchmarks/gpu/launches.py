@@ -26,11 +26,13 @@ SWEPT = {
         Case("group", (128, 1024, 14, 14), _B, False, "relu"),
     ],
     "rows": [Case("layer", (256, 197, 768), _B), Case("rms", (8, 2048, 4096), _B)],
+    "long rows": [Case("layer", (32, 256 * 56 * 56), _B), Case("layer", (120, 1 << 18), _B)],
 }
 CASES = [
     *SWEPT["channels"],
     *SWEPT["rows"],
     *SWEPT["short units"],
+    *SWEPT["long rows"],
     Case("batch", (256, 64, 112, 112), _B, True, "relu"),
     Case("batch", (256, 24, 112, 112), _B, True),
     Case("batch", (256, 144, 56, 56), _B, True, "silu"),
@@ -41,7 +43,6 @@ CASES = [
     Case("group", (4, 128, 512, 512), _B, True, "silu"),
     Case("instance", (2, 32, 128, 128, 128), "float16", False, "leaky_relu"),
     Case("layer", (256, 3136, 96), _B),
-    Case("layer", (32, 256 * 56 * 56), _B),
     Case("rms", (128, 4096, 128), _B),
 ]
 TRANSFORMERS = [(name, width) for width in (4096, 128, 1152, 8192) for name in transformers_and_diffusion.TRAFFIC]
@@ -62,6 +63,7 @@ CHOICES: dict[str, list[dict[str, int]]] = {
     ],
     "short units": [{"short_unit_warps": 1}, {"short_unit_warps": 4}, {"short_unit_elements": 0}],
     "rows": [{"forward_row_elements": 16}, {"backward_row_elements": 12}, {"backward_row_elements": 32}],
+    "long rows": [{"long_row_strip": 8192}, {"long_row_gradients": 4096}, {"fewest_pieces": 2}],
 }
 _WORTH_A_CHANGE = 1.02
 

@@ -10,14 +10,13 @@ from normkit._backends.triton import runtime
 from normkit._backends.triton.kernels import pointwise, pooling
 from normkit._backends.triton.plan import float_bits
 from normkit._backends.triton.tiling import ceil, depth_of, power_of_two
-from normkit._backends.triton.tuning import Products
+from normkit._backends.triton.tuning import JOINT_TILE, Products
 from normkit._core.backend import PointwiseInputs
 from normkit._core.call import Job
 from normkit._core.layout import Window
 
 _FEW, _SOME = pointwise.FEW.value, pointwise.SOME.value
 _LONGEST_SUM = 1 << 14  # rows; sums in float32 lose a little at every step
-_TILE = 2048  # elements, in pooling and in adding partial sums
 CHOICE_DTYPE = "int8"
 
 
@@ -110,7 +109,7 @@ class TritonPointwise:
     def _sums(self, function: Any, channels: int, variant: pointwise.Variant) -> _Sums:
         (find, splits), size = self._shared_out(function, channels, variant, _LONGEST_SUM), channels * (self.inputs + 1)
         columns = min(max(power_of_two(size) >> 9, 16), 256)  # so that there are programs for every multiprocessor
-        adding = self.plain._replace(outputs=channels, rows=_TILE // columns, columns=columns, stages=3)
+        adding = self.plain._replace(outputs=channels, rows=JOINT_TILE // columns, columns=columns, stages=3)
         return _Sums(find, _Launch(pointwise.add_partials, ceil(size, columns), adding, splits=splits), size, splits)
 
     def measure(self, inputs: PointwiseInputs[Tensor], *, kept: Sequence[Tensor]) -> Tensor:
@@ -149,7 +148,7 @@ class TritonPool:
             size=window.size,
             stride=window.stride,
             padding=window.padding,
-            tile_positions=_TILE // tile_channels,
+            tile_positions=JOINT_TILE // tile_channels,
             tile_channels=tile_channels,
             double=dtype == "float64",
             wide=wide,

@@ -11,12 +11,6 @@ from normkit._core.call import Job
 from normkit._core.layout import ITEM_SIZES, Layout
 
 _WARP = 32
-_MOST_COLUMNS = 64
-_SHORT_COLUMNS = 32  # in channels first, where each has few positions
-_MOST_CHUNKS = 5
-_LONG_ROW_STRIP = 4096
-_LONG_ROW_GRADIENTS = 2048  # in a tile
-_MOST_PIECES = 256
 
 
 def ceil(a: int, b: int) -> int:
@@ -74,22 +68,23 @@ def _units(view: Layout, tile: Tile) -> int:
     return view.blocks * ceil(view.channels, unit_of(view, tile))
 
 
-def _for_short_units(view: Layout, tile: Tile, warps: int) -> Tile:
+def _for_short_units(view: Layout, tile: Tile, tuning: Tuning) -> Tile:
     """Their work is mostly sums across threads. So a program gets fewer threads, and a channel fewer of those."""
+    warps = tuning.short_unit_warps
     size = tile.positions * tile.channels * warps // tile.warps
-    columns = tile.channels if tile.channels_last else min(_SHORT_COLUMNS, power_of_two(view.channels))
+    columns = tile.channels if tile.channels_last else min(tuning.short_unit_columns, power_of_two(view.channels))
     return tile._replace(positions=max(size // columns, 8), channels=columns, warps=warps)
 
 
 def channel_tile(job: Job, tuning: Tuning, programs: int) -> Tile:
     view, widest, size = job.layout, _widest_vector(job), tuning.tile_bytes // ITEM_SIZES[job.dtype]
-    channels, last = view.channels, view.span == 1
+    channels, last, most = view.channels, view.span == 1, tuning.most_columns
     if last:
-        vector, columns = math.gcd(channels, widest), min(_MOST_COLUMNS, power_of_two(channels))
+        vector, columns = math.gcd(channels, widest), min(most, power_of_two(channels))
     else:
         vector = next(length for length in (widest, 4, 1) if view.span % length == 0)
         size = size if vector == widest else min(size, 2048)  # each lane then needs offsets of its own
-        columns = min(_SHORT_COLUMNS if _positions(view) <= 128 else 8, power_of_two(channels))
+        columns = min(tuning.short_unit_columns if _positions(view) <= 128 else 8, power_of_two(channels))
         if view.members > 1 and _positions(view) >= size:
             columns = math.gcd(view.members, columns)  # so that a group is whole strips
     tile = Tile(
@@ -105,16 +100,14 @@ def channel_tile(job: Job, tuning: Tuning, programs: int) -> Tile:
     )
     splits = min(programs // _units(view, tile), _positions(view) // (tile.positions * tuning.tiles_a_reducer))
     if splits <= 1 and not job.sync:
-        short = _for_short_units(view, tile, tuning.short_unit_warps)
+        short = _for_short_units(view, tile, tuning)
         are_short = _positions(view) * short.channels <= tuning.short_unit_elements
         return short if are_short and _units(view, short) > programs else tile
     tile = tile._replace(one_pass=False, fan=tuning.fan)
-    folded = tile._replace(
-        positions=size // _MOST_COLUMNS, channels=_MOST_COLUMNS, vector=widest, packs_channels=True, folded=True
-    )
-    wasteful = vector < widest or columns < _MOST_COLUMNS or 10 * (-channels % columns) > channels
+    folded = tile._replace(positions=size // most, channels=most, vector=widest, packs_channels=True, folded=True)
+    wasteful = vector < widest or columns < most or 10 * (-channels % columns) > channels
     fold = fold_of(view, folded)
-    fits = view.rows % fold == view.extra_rows % fold == 0 and channels * fold <= 32 * _MOST_COLUMNS
+    fits = view.rows % fold == view.extra_rows % fold == 0 and channels * fold <= 32 * most
     return folded if last and wasteful and fits and not job.masked else tile
 
 
@@ -126,14 +119,12 @@ def pieces_of_row(view: Layout, tile: Tile, programs: int, tiles_a_reducer: int)
 def _long_row_tile(view: Layout, vector: int, tuning: Tuning, programs: int, backward: bool) -> Tile:
     if backward:
         # As wide as leaves strips enough, since such rows may be too few to fill a tall tile.
-        columns = min(max(power_of_two(view.members // (4 * programs) + 1), _MOST_COLUMNS), _LONG_ROW_GRADIENTS)
-        return Tile(
-            positions=_LONG_ROW_GRADIENTS // columns, channels=columns, vector=vector, warps=8, stages=tuning.stages
-        )
-    columns = min(_LONG_ROW_STRIP, tuning.longest_whole_row)
-    shared = Tile(positions=1, channels=columns, vector=vector, warps=8, stages=1, fan=_MOST_PIECES)
-    # Two pieces would not repay a second launch, which finds less of the row in cache.
-    is_shared = pieces_of_row(view, shared, programs, tuning.tiles_a_reducer) > 2
+        size = tuning.long_row_gradients
+        columns = min(max(power_of_two(view.members // (4 * programs) + 1), tuning.most_columns), size)
+        return Tile(positions=size // columns, channels=columns, vector=vector, warps=8, stages=tuning.stages)
+    columns = min(tuning.long_row_strip, tuning.longest_whole_row)
+    shared = Tile(positions=1, channels=columns, vector=vector, warps=8, stages=1, fan=tuning.most_pieces)
+    is_shared = pieces_of_row(view, shared, programs, tuning.tiles_a_reducer) >= tuning.fewest_pieces
     return shared if is_shared else shared._replace(one_pass=True, fan=1)
 
 
@@ -144,7 +135,7 @@ def row_tile(job: Job, tuning: Tuning, programs: int, backward: bool) -> Tile:
         return _long_row_tile(job.layout, vector, tuning, programs, backward)
     # The fewest lanes wasted, then the most of a row for each thread: what a row costs, its threads pay each.
     elements = tuning.backward_row_elements if backward else tuning.forward_row_elements
-    choices = [(chunks, max(power_of_two(ceil(length, chunks)), 8)) for chunks in range(1, _MOST_CHUNKS + 1)]
+    choices = [(chunks, max(power_of_two(ceil(length, chunks)), 8)) for chunks in range(1, tuning.most_chunks + 1)]
     chunks, columns = min(
         (choice for choice in choices if choice[0] == 1 or choice[1] >= _WARP),
         key=lambda choice: (choice[0] * choice[1], choice[0] * widest > elements, -choice[0]),

@@ -16,16 +16,23 @@ class Tuning(NamedTuple):
     programs_a_multiprocessor: int = 2  # of 8 warps, in a launch that reduces
     most_registers: int = 128
     tile_bytes: int = 8192
+    most_columns: int = 64  # of a tile, in channels last
     tiles_a_reducer: int = 4  # at least, before a strip is split among programs
     tiles_a_writer: int = 8  # enough to repay the loading of coefficients
     warps: int = 8
     short_unit_elements: int = 1 << 14  # in a strip at most, as in Group and Instance norm on small maps
     short_unit_warps: int = 2
+    short_unit_columns: int = 32  # in channels first
     stages: int = 3  # tiles in flight in a loop
     fan: int = 32  # partial results that one program merges
     longest_whole_row: int = 8192
     forward_row_elements: int = 32  # the most that a thread holds
     backward_row_elements: int = 20
+    most_chunks: int = 5  # tiles side by side in a whole row
+    long_row_strip: int = 4096
+    long_row_gradients: int = 2048  # in a tile
+    fewest_pieces: int = 3  # of a shared row; two would not repay a second launch, which finds less of it in cache
+    most_pieces: int = 256
     wide_from: int = 1 << 30  # elements; leaves room for the lanes past the end of a tile
 
 
@@ -88,6 +95,7 @@ PRODUCTS = {
 CARDS: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("cards.json").read_text("utf-8"))
 DEFAULTS = Tuning()
 
+JOINT_TILE = 2048  # elements, in pooling and in adding partial sums
 FEWEST_JOINED = 1 << 24  # elements; no joint step runs below this, which spares small calls the other tests
 # Where no card has shown that a step pays, it runs only if it saves memory, on tensors that hide its host time.
 JOINT_LIMITS: dict[str, dict[str, Limit]] = {
