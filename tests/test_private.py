@@ -52,6 +52,20 @@ def test_watchers_are_noticed():
     assert seen == [True]
 
 
+def test_function_modes_are_noticed_but_for_the_default_device():
+    with torch.device("cpu"):
+        assert not private.under_function_mode()
+    with torch.overrides.BaseTorchFunctionMode(), torch.device("cpu"):
+        assert private.under_function_mode()
+
+
+def test_a_replaced_convolution_is_noticed():
+    convolution = nn.Conv2d(1, 1, 1)
+    assert private.convolves_as_usual(convolution)
+    convolution._conv_forward = lambda x, weight, bias: "replaced"
+    assert convolution(torch.ones(1)) == "replaced" and not private.convolves_as_usual(convolution)
+
+
 def test_the_runs_of_a_checkpoint_are_told_apart():
     def observe(x):
         state = (

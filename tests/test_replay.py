@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -311,7 +312,8 @@ def test_an_error_in_such_a_block_leaves_the_statistics_as_pytorch_does(replays)
         for _ in range(WARM):
             model(x)
         outcomes = [mock.DEFAULT] * 5 + [RuntimeError]  # once the last norm is deferred
-        with mock.patch.object(F, "conv2d", wraps=F.conv2d, side_effect=outcomes), pytest.raises(RuntimeError):
+        convolve = functools.partialmethod(mock.Mock(wraps=nn.Conv2d._conv_forward, side_effect=outcomes))
+        with mock.patch.object(nn.Conv2d, "_conv_forward", convolve), pytest.raises(RuntimeError):
             model(x)
     assert replays["blocks"] == 4
     torch.testing.assert_close(*[model.state_dict() for model in models])

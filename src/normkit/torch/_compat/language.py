@@ -18,6 +18,11 @@ def signature_of(function: Callable[..., object]) -> inspect.Signature:
     return inspect.signature(function)
 
 
+def home_of(function: object) -> str:
+    """The module in which a function was written. A wrapper's `__module__` may be that of what it wraps."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
 def imported(value: Any) -> Any:
     """What a lazy import stands for, if finding that runs no module's code. Any other global stays as it is."""
     if type(value) is not _LAZY_IMPORT:

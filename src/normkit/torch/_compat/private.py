@@ -136,6 +136,8 @@ def version(tensor: Tensor) -> object:
 transforms_active = _private("_C._are_functorch_transforms_active", lambda: True)
 _dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
 tracing_state = _private("_C._get_tracing_state", lambda: torch.jit.is_tracing() or None)
+_function_modes = _private("_C._len_torch_function_stack", lambda: int(torch.overrides.has_torch_function((None,))))
+_function_mode_at = _private("_C._get_function_stack_at", lambda place: None)
 outside_function_modes = _private("_C.DisableTorchFunction", contextlib.nullcontext)
 _outside_transforms = _private("_C._DisableFuncTorch", contextlib.nullcontext)
 is_transformed = _private("_C._functorch.is_functorch_wrapped_tensor", lambda t: torch.func.debug_unwrap(t) is not t)
@@ -152,6 +154,12 @@ def operations_are_watched() -> bool:
     """Whether something needs to see PyTorch's operations, and would miss a kernel."""
     level = getattr(forward_ad, "_current_level", 0)
     return level >= 0 or _dispatch_modes() > 0 or transforms_active() or tracing_state() is not None
+
+
+def under_function_mode() -> bool:
+    """Other than the one that sets the default device."""
+    count = _function_modes()
+    return count > 0 and any([type(_function_mode_at(i)).__name__ != "DeviceContext" for i in range(count)])  # noqa: C419
 
 
 def recording() -> bool:
@@ -400,6 +408,16 @@ def overrides_arithmetic(kind: type) -> bool:
     """InstanceNorm's forward leaves it to other methods."""
     names = ("_apply_instance_norm", "_handle_no_batch_input")
     return any(getattr(kind, name, None) not in (None, getattr(InstanceNormBase, name, None)) for name in names)
+
+
+_CONVOLVE = getattr(nn.Conv2d, "_conv_forward", None)
+_CONVOLVES_AS_WRITTEN = getattr(_CONVOLVE, "__globals__", None) is vars(nn.modules.conv)
+
+
+def convolves_as_usual(convolution: nn.Conv2d) -> bool:
+    """Its forward leaves the arithmetic to a method, which programs replace, as for seamless tiling."""
+    is_the_same = getattr(nn.Conv2d, "_conv_forward", None) is _CONVOLVE
+    return _CONVOLVES_AS_WRITTEN and is_the_same and "_conv_forward" not in convolution.__dict__
 
 
 def weight_and_bias(layer: nn.Module, has_bias: bool = True) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ from normkit.torch._convert.frozen_classes import is_frozen_class
 from normkit.torch._convert.survey import Survey
 from normkit.torch._fusions import covariance, pooling
 from normkit.torch._layers import Layer
+from normkit.torch._modules import interception
 from normkit.torch._modules.calls import family_of
 from normkit.torch._run.checks import check_module
 
@@ -128,4 +129,6 @@ def explain(model: nn.Module) -> Explanation:
         rows.append(Row(name, type(module).__name__, " or ".join(dict.fromkeys(o.fused for o in fused)), note, joint))
     if any(step.NAME in row.joint for row in rows for step in (covariance, pooling)) and _is_channels_first(model):
         rows.advice = _CHANNELS_LAST
+    if patched := interception.OF_BLOCKS.patched():
+        rows.advice = f"Nothing is fused while these are patched: {', '.join(patched)}"
     return rows

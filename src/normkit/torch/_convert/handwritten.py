@@ -57,7 +57,7 @@ def foreign_version(self: Any, scope: Scope, *arguments: Value, **keywords: Valu
 
 
 def handwritten_version(kind: Any) -> Version | None:
-    if kind.forward is nn.Sequential.forward:
+    if kind.forward is known.SEQUENTIAL_FORWARD:
         return run_in_turn
     if known.applies_activation(kind):
         return norm_then_activation

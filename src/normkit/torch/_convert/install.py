@@ -32,8 +32,8 @@ from normkit.torch._convert.replay_cache import Replays
 from normkit.torch._convert.scope import Scope, run_in_turn
 from normkit.torch._convert.source import rewritten
 from normkit.torch._convert.tracing import TracedScope
-from normkit.torch._modules import calls, half, stock
-from normkit.torch._modules.calls import CONVERSION, RECOMPUTED, Family
+from normkit.torch._modules import calls, half, interception, stock
+from normkit.torch._modules.calls import CONVERSION, RECOMPUTED, Family, has_own_forward
 from normkit.torch._run import recomputation
 from normkit.torch._run.checks import refuse_to_script
 
@@ -154,7 +154,7 @@ def _rewritten_version(function: Any) -> Version | None:
 def _version_of_forward(kind: Any, family: Family | None, is_layer: bool) -> Version | None:
     if is_layer and family is None:
         return foreign_version
-    if family is not None and not layers.has_own_forward(kind):
+    if family is not None and not has_own_forward(kind):
         return None
     original = kind.forward
     version = handwritten_version(kind) or _rewritten_version(original)
@@ -172,6 +172,8 @@ def _version_of_forward(kind: Any, family: Family | None, is_layer: bool) -> Ver
 def _follow_class(module: nn.Module, conversion: Conversion) -> bool:
     """Sharding gives a module a subclass, whose base may wrap the forward once more."""
     forward: Any = type(module).forward
+    if conversion.family is not None and layers.family_for(type(module)) is None:
+        return False
     if forward is conversion.original or wrappers.innermost(forward) is not wrappers.innermost(conversion.original):
         return False
     install(module, method_names(type(module), conversion.methods), conversion.fuses, conversion.is_layer)
@@ -195,6 +197,11 @@ def _forward_in_place_of(original: Any) -> FunctionType:
         # Tracers and exporters record module calls, so they get the original code.
         if private.recording():
             return original(layers.view_of(self) if conversion.inherits else self, *arguments, **keywords)
+        skipped = interception.OF_NORMS if conversion.optional_as == "foreign norm" else interception.OF_BLOCKS
+        if skipped.are_intercepted():
+            if conversion.family is None:
+                return original(self, *arguments, **keywords)
+            return _run_version(conversion.version, self, False, arguments, keywords)  # its options must hold
         if LOW_MEMORY in self.__dict__ and not _is_compiling() and recomputation.would_gain():
             with recomputation.recomputing():
                 return _run_block(conversion, self, arguments, keywords)

@@ -1,5 +1,6 @@
 """Modules and functions whose meaning is known. Classes match exactly: a subclass may do anything."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 from normkit._core.activations import ACTIVATIONS, DEFAULT_SLOPE
 from normkit._core.settings import Kind
 from normkit.torch import functional
+from normkit.torch._compat import language, private
 from normkit.torch._modules.stock import Activation
 
 # Each activation as a function and a method, also in place.
@@ -51,8 +53,25 @@ def _path(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
+@functools.lru_cache(maxsize=1024)
+def _was_written_for(kind: type, forward: Any) -> bool:
+    where = language.home_of(forward), getattr(getattr(forward, "__code__", None), "co_qualname", None)
+    return any(where == (base.__module__, f"{base.__qualname__}.forward") for base in kind.__mro__)
+
+
+@private.constant_when_compiled
+def _is_unpatched(kind: type, forward: object) -> bool:
+    """The forward is an argument so that the compiler guards it."""
+    return _was_written_for(kind, forward)
+
+
+def _forward_as_written(kind: Any) -> object:
+    """A patch may be older than this import."""
+    return kind.forward if _is_unpatched(kind, kind.forward) else None
+
+
+SEQUENTIAL_FORWARD = _forward_as_written(nn.Sequential)
 _OWN_MODULES = {getattr(nn, record.module): getattr(F, record.function) for record in ACTIVATIONS.values()}
-_OWN_FORWARDS = {kind: kind.forward for kind in _OWN_MODULES}  # a program may patch them
 # The attribute that PyTorch's module passes to its function.
 _SETTINGS = {nn.LeakyReLU: "negative_slope", nn.GELU: "approximate", nn.ELU: "alpha", nn.PReLU: "weight"}
 _WITHOUT_SETTINGS = {
@@ -80,7 +99,8 @@ _RATES = {
 
 # These only read their input, so they can run while a norm is deferred.
 _RANKED = [f"{name}{rank}d" for name in ("Conv", "ConvTranspose", "MaxPool", "AvgPool") for rank in (1, 2, 3)]
-READERS = {getattr(nn, name): getattr(nn, name).forward for name in (*_RANKED, "Linear", "Upsample", "ZeroPad2d")}
+_READING = [getattr(nn, name) for name in (*_RANKED, "Linear", "Upsample", "ZeroPad2d")]
+READERS = {kind: _forward_as_written(kind) for kind in _READING}
 
 # Each saves its input, and gives a new tensor.
 PRODUCTS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
@@ -90,12 +110,14 @@ NORM_THEN_ACTIVATION = "timm.layers.norm_act.BatchNormAct2d"
 
 def module_activation(module: Any) -> Activation | None:
     kind = type(module)
+    if not _is_unpatched(kind, kind.forward):
+        return None
     if kind not in _OWN_MODULES:
         path = _path(kind)
         if path == _CALLS_ITS_FUNCTION:
             return function_activation(module.act, (), {})
         return Activation(_EQUAL_MODULES[path]) if path in _EQUAL_MODULES else None
-    if _OWN_FORWARDS[kind] is not kind.forward or (kind is nn.ReLU6 and (module.min_val, module.max_val) != (0, 6)):
+    if kind is nn.ReLU6 and (module.min_val, module.max_val) != (0, 6):
         return None
     if kind in _WITHOUT_SETTINGS:
         return _WITHOUT_SETTINGS[kind]
@@ -109,10 +131,12 @@ def rate_of(module: nn.Module) -> float | None:
 
 
 def is_identity(module: nn.Module) -> bool:
-    return type(module) is nn.Identity or ((rate := rate_of(module)) is not None and not (module.training and rate))
+    kind = type(module)
+    is_idle = kind is nn.Identity or ((rate := rate_of(module)) is not None and not (module.training and rate))
+    return is_idle and _is_unpatched(kind, kind.forward)
 
 
 def applies_activation(kind: type) -> bool:
     """Whether the class's forward is that of timm's BatchNorm + dropout + activation."""
     forward = kind.forward  # type: ignore[attr-defined]
-    return f"{forward.__module__}.{getattr(forward, '__qualname__', '')}" == f"{NORM_THEN_ACTIVATION}.forward"
+    return f"{language.home_of(forward)}.{getattr(forward, '__qualname__', '')}" == f"{NORM_THEN_ACTIVATION}.forward"

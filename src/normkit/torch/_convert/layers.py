@@ -13,7 +13,7 @@ from normkit.torch._compat import patches, private
 from normkit.torch._convert import known
 from normkit.torch._layers import STOCK_CLASSES, Layer
 from normkit.torch._modules import calls, half, stock
-from normkit.torch._modules.calls import BATCH_OPTIONS, Family, NormLayer
+from normkit.torch._modules.calls import BATCH_OPTIONS, Family, NormLayer, has_own_forward
 
 _VIEW = "_normkit_view"
 PASSING_STATE = ("_mask_for", "_stand_in", _VIEW)  # which copies leave out
@@ -25,10 +25,6 @@ def stock_family(kind: type) -> Family | None:
 
 def is_norm(module: nn.Module) -> bool:
     return stock_family(type(module)) is not None
-
-
-def has_own_forward(kind: Any) -> bool:
-    return str(kind.forward.__module__).split(".")[:2] not in (["torch", "nn"], ["normkit", "torch"])
 
 
 def _names_in(code: object) -> set[str]:

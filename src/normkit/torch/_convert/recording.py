@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.overrides import has_torch_function_unary
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normkit._core.call import ARRAYS
@@ -34,7 +32,6 @@ from normkit.torch._modules.calls import CONVERSION
 from normkit.torch._run import plain
 
 _ARITHMETIC = (operator.add, operator.iadd, operator.mul, call_method)
-_PRODUCTS = [kind.__name__.lower() for kind in known.PRODUCTS]
 _BUILDING = ("__annotate_func__", "__init__", "reset_parameters", "extra_repr")
 _fused_with = operator.attrgetter("activation", "residual", "modulation")
 _grad_enabled = torch.is_grad_enabled
@@ -88,7 +85,7 @@ def _alone(layer: nn.Module, scope: Scope, x: Value) -> Value:
 
 def _own_version(module: nn.Module, function: Any) -> Version | None:
     """Of a model's own code that `convert` has left alone."""
-    if function is nn.Sequential.forward:
+    if function is known.SEQUENTIAL_FORWARD:
         return run_in_turn
     if layers.is_norm(module) or (CONVERSION in module.__dict__ and function is type(module).forward):
         return None
@@ -141,19 +138,11 @@ class Recorder(JoiningScope):
         if not (self.is_whole and steps):
             return None
         uses = Counter(number for step in steps for number in (step.first, step.second))
-        for norm, number in self.norms if not _grad_enabled() and self.outputs_are_unseen() else ():
+        for norm, number in self.norms if not _grad_enabled() else ():
             # Only a CPU gains from writing what it has just read.
             norm.in_place = number in self.new_outputs and uses[number] == 1 and norm.plan.x.device.type == "cpu"
         self.replay.finish()
         return self.replay
-
-    def outputs_are_unseen(self) -> bool:
-        """Tools that collect activations patch PyTorch's functions, or watch them through a mode."""
-        self.guards.add(has_torch_function_unary, None)
-        for name in _PRODUCTS:
-            self.guards.add(getattr, F, name)
-        are_stock = all(type(getattr(F, name)) is BuiltinFunctionType for name in _PRODUCTS)
-        return are_stock and not has_torch_function_unary(None)
 
     # What the code reads
 

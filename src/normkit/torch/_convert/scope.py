@@ -258,7 +258,7 @@ class Scope(Deferring):
             return self.call(module, x)
         if kind.forward in _LAYER_FORWARDS:
             return self.defer_layer(module, module.forward, x)
-        if kind.forward is nn.Sequential.forward:
+        if kind.forward is known.SEQUENTIAL_FORWARD:
             return self.enter(module, run_in_turn, x, (), {})
         return x if self.passes_through(module) else self.opaque(module, self.settle(x))
 

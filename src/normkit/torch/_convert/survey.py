@@ -24,7 +24,7 @@ from normkit.torch._convert.rewrite import ITERATING_FUNCTIONS
 from normkit.torch._convert.source import Rewritten, rewritten
 from normkit.torch._fusions.site import Fusion, Site, describe
 from normkit.torch._layers import Layer
-from normkit.torch._modules.calls import family_of
+from normkit.torch._modules.calls import family_of, has_own_forward
 from normkit.torch._modules.stock import Activation
 
 _MOST_DEPTH = 40
@@ -147,7 +147,7 @@ class _DryScope(JoiningScope):
         steps = {"sum": deferred.sum, "modulation": deferred.modulation, "add": deferred.residual}
         fused = " + ".join(filter(None, [*(name for name, step in steps.items() if step is not None), activation.name]))
         self.survey.outcomes[deferred.owner].add(Outcome(fused, self.notes.get(deferred, "") if fused else self.doing))
-        if fused or layers.has_own_forward(type(deferred.owner)):
+        if fused or has_own_forward(type(deferred.owner)):
             self.need(frames if fused else frames[:1])
         return frames
 
@@ -348,7 +348,7 @@ class Survey:
 
     def may_enter(self, module: nn.Module) -> bool:
         kind, conversion = type(module), install.conversion_of(module)
-        if not self.contains_norm(module) or (layers.is_norm(module) and not layers.has_own_forward(kind)):
+        if not self.contains_norm(module) or (layers.is_norm(module) and not has_own_forward(kind)):
             return False
         if install.obstacle(module) or (not _is_foreign(module) and install.why_not_rewritten(kind)):
             return False

@@ -108,6 +108,8 @@ def convolution_dtype(convolution: nn.Conv2d, x: Tensor) -> torch.dtype | None:
     expected = (convolution.out_channels, x.shape[1] / convolution.groups, *convolution.kernel_size)
     if not (_is_ordinary(weight, x) and x.dtype in DTYPE_NAMES and weight.shape == expected):
         return None
+    if not private.convolves_as_usual(convolution):
+        return None
     if autocasting(x) and torch.float64 not in (x.dtype, weight.dtype):
         return torch.get_autocast_dtype(x.device.type)
     return x.dtype if x.dtype == weight.dtype else None

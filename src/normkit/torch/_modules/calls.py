@@ -12,7 +12,7 @@ from normkit._core import settings
 from normkit._core.call import Call
 from normkit._core.settings import Kind, Norm
 from normkit.torch import functional
-from normkit.torch._compat import private
+from normkit.torch._compat import language, private
 from normkit.torch._modules import decisions, half
 from normkit.torch._run import checkpointing, modulation
 from normkit.torch._run.dispatch import normalize
@@ -133,6 +133,11 @@ def family_of(module: nn.Module) -> Family | None:
     return family or getattr(type(module), "_normkit_family", None)
 
 
+@private.constant_when_compiled
+def has_own_forward(kind: Any) -> bool:
+    return not language.home_of(kind.forward).startswith(("torch.nn.", "normkit.torch."))
+
+
 def kind_of(module: nn.Module) -> Kind | None:
     family = family_of(module)
     return None if family is None else family.kind
@@ -157,8 +162,7 @@ def add_norm(layer: NormLayer, x: Tensor, shortcut: Tensor, **fused: Any) -> tup
     """Hooks, and a subclass's own forward, must see the sum."""
     family = family_of(layer)
     assert family is not None
-    own_forward = not str(type(layer).forward.__module__).startswith(("torch.nn.", "normkit.torch."))
-    if own_forward or not (isinstance(x, Tensor) and private.is_plain_call(layer)):
+    if has_own_forward(type(layer)) or not (isinstance(x, Tensor) and private.is_plain_call(layer)):
         return layer(total := x + shortcut, **fused), total
     call = family.describe(layer, x, None, 0.0)
     if not fused and isinstance(shortcut, Tensor):

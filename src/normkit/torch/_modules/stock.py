@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from normkit._core.activations import DEFAULT_SLOPE, is_gated
 from normkit._core.call import Call, Modulation
 from normkit.torch._compat import private
-from normkit.torch._modules import calls, decisions, half, strides
+from normkit.torch._modules import calls, decisions, half, interception, strides
 from normkit.torch._modules.calls import BATCH_OPTIONS, CONVERSION, NormLayer
 from normkit.torch._run import modulation, plain
 from normkit.torch._run.checks import check_call
@@ -148,12 +148,13 @@ def forward(
 ) -> Tensor:
     family = layer.__dict__[CONVERSION].family
     ordinary = is_ordinary(input) or type(input) is nn.Parameter
-    if not ordinary or type(private.stored_weight(layer)) not in ORDINARY_WEIGHTS or private.recording():
+    ordinary = ordinary and type(private.stored_weight(layer)) in ORDINARY_WEIGHTS
+    if not ordinary or private.recording() or interception.OF_NORMS.are_intercepted():
         # Tracers, quantizers and tensor subclasses know PyTorch's functions by name.
         alone = activation is None and residual is None and mask is None and scale is None and shift is None
         if not isinstance(input, Tensor) or (alone and not _needs_normkit(layer)):
             return family.stock.forward(layer, input)
-        ordinary = False
+        ordinary = ordinary and not private.recording()
     call = family.describe(layer, input, activation, negative_slope)
     call.residual, call.mask = residual, mask
     if scale is not None or shift is not None or activation == "prelu":

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from normkit.torch._compat import private
-from normkit.torch._convert import frozen_classes, install, known, layers
+from normkit.torch._convert import frozen_classes, install, known
 from normkit.torch._convert.freezing import is_of_frozen_class
+from normkit.torch._modules.calls import has_own_forward
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 LINEAR = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear, *_TRANSPOSED)
@@ -38,7 +39,7 @@ def why_not_foldable(norm: nn.Module) -> str | None:
         return None if is_of_frozen_class(norm) else "it is not PyTorch's BatchNorm, or a frozen one"
     if norm.running_mean is None:
         return "it keeps no running statistics"
-    if layers.has_own_forward(kind) and not known.applies_activation(kind):
+    if has_own_forward(kind) and not known.applies_activation(kind):
         return "its class has a forward of its own"
     return None
 
