@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import operator
 import random
 import re
 import sys
@@ -382,6 +383,7 @@ def observe(model, x, with_gradients):
     storages = [tensor.untyped_storage().data_ptr() for tensor in tensors]
     seen |= {f"tensor {place}": tensor.detach() for place, tensor in enumerate(tensors)} | model.state_dict()
     seen["layouts"] = [(t.stride(), t.dtype, t.requires_grad) for t in tensors]
+    seen["views"] = [tensor._is_view() for tensor in tensors]
     seen["aliases"], seen["random state"] = list(map(storages.index, storages)), torch.get_rng_state().tolist()
     losses = [(tensor * torch.randn(tensor.shape)).sum() for tensor in outputs if tensor.requires_grad]
     try:
@@ -398,6 +400,8 @@ def differences(wanted, actual):
     scale = max([float(value.abs().max()) for value in wanted.values() if isinstance(value, torch.Tensor)])
 
     def differs(name, value):
+        if name == "views":  # a program may do less with a view
+            return any(map(operator.gt, actual[name], value))
         if not (isinstance(value, torch.Tensor) and isinstance(actual.get(name), torch.Tensor)):
             return name not in actual or (actual[name] is not value and actual[name] != value)
         return not torch.allclose(actual[name], value, rtol=1e-7, atol=1e-9 * scale)

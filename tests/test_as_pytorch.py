@@ -64,7 +64,7 @@ def test_strides(kind):
             continue
         actual = models[0](*inputs)
         torch.testing.assert_close(actual, wanted)
-        if actual.stride() != wanted.stride():
+        if actual.stride() != wanted.stride() or actual._is_view() > wanted._is_view():
             wrong.append((shape, [t.stride() for t in inputs], activation, actual.stride(), wanted.stride()))
     assert not wrong, "\n".join(map(str, wrong))
 

@@ -1,5 +1,6 @@
 """Other libraries' norms are taken by what they compute, and blocks are fused through their decorators."""
 
+import contextlib
 import copy
 import functools
 import pickle
@@ -11,6 +12,7 @@ import transformers
 from models import assert_all_near, assert_same, images, pair, results
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import normkit.torch as nk
 from normkit._backends.cpu import tuning
@@ -88,10 +90,26 @@ OTHERS = {
 def assert_as_the_original(converted, original, x, tolerance):
     actual, wanted = (results(model, [x]) for model in (converted, original))
     assert_all_near(actual, wanted, tolerance)
+    assert actual["output 0"]._is_view() <= wanted["output 0"]._is_view()
     assert (actual["output 0"].dtype, actual["output 0"].stride()) == (
         wanted["output 0"].dtype,
         wanted["output 0"].stride(),
     )
+
+
+@pytest.mark.parametrize("make", [lambda: written(NORMS["channels"]), lambda: nn.BatchNorm2d(WIDTH)])
+@pytest.mark.parametrize("context", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)])
+def test_an_output_can_be_edited_as_the_original_can(make, context):
+    x, found = images(3, WIDTH, 4, 5), []
+    for model in pair(make()):
+        with context():
+            with torch.no_grad():
+                fixed = model(x)
+            y = model(x)
+        fixed += torch.ones((), requires_grad=True)
+        y.register_hook(found.append)
+        (y.relu_() * fixed).sum().backward()
+    torch.testing.assert_close(*found)
 
 
 @pytest.mark.parametrize("name", NORMS)

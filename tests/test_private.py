@@ -96,6 +96,13 @@ def test_gradients_without_memory():
     assert private.have_storage(torch.ones(1)) and not private.have_storage(torch._efficientzerotensor(1))
 
 
+def test_a_detached_view_is_no_view_but_counts_its_edits():
+    base = torch.ones(2)
+    view, before = base[:1], private.version(base)
+    assert private.is_view(view) and not private.is_view(view.detach().add_(1))
+    assert private.version(base) != before
+
+
 def test_writes_in_place_raise_the_version():
     x = torch.ones(1)
     assert private.version(x) != private.version(x.add_(1))

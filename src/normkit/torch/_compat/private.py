@@ -76,6 +76,7 @@ current_gpu_stream = _private(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 _has_storage = _private("_C._has_storage", _storage_opens)
+is_view = _private("Tensor._is_view", lambda tensor: True)
 _is_zero_tensor = _private("Tensor._is_zerotensor", lambda tensor: tensor.numel() > 0 and tensor.data_ptr() == 0)
 
 

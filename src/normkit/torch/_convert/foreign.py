@@ -25,6 +25,7 @@ from normkit.torch._run.checkpointing import kernel_threads
 from normkit.torch._run.checks import DTYPE_NAMES, real_dtype
 from normkit.torch._run.dispatch import normalize
 from normkit.torch._run.spec import Spec, spec_of
+from normkit.torch._run.views import as_no_view
 
 REGISTERED: dict[type, Callable[..., Tensor]] = {}
 _MOST_TENSORS = 2
@@ -125,10 +126,10 @@ class Route(NamedTuple):
         else:
             y = route.in_two_steps(module, x, following)
         y = y if y.dtype is output.dtype else y.to(output.dtype)
-        if y.stride() == output.strides:
-            return y
-        same_order = same_memory_order(y.shape, y.stride(), output.strides)
-        return y.as_strided(y.shape, output.strides) if same_order else output.restored(y)
+        if y.stride() != output.strides:
+            same_order = same_memory_order(y.shape, y.stride(), output.strides)
+            y = y.as_strided(y.shape, output.strides) if same_order else output.restored(y)
+        return as_no_view(y)
 
     def parameters(self, module: nn.Module, x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor | None, Tensor | None]:
         form, real, tensors = self.form, real_dtype(x.dtype), private.named_tensors(module)

@@ -14,6 +14,7 @@ from normkit.torch._modules.calls import BATCH_OPTIONS, CONVERSION, NormLayer
 from normkit.torch._run import modulation, plain
 from normkit.torch._run.checks import check_call
 from normkit.torch._run.dispatch import normalize
+from normkit.torch._run.views import as_no_view
 
 ORDINARY_WEIGHTS = (nn.Parameter, Tensor, type(None), nn.UninitializedParameter)
 _is_compiling, _grad_enabled, _STRIDED = torch.compiler.is_compiling, torch.is_grad_enabled, torch.strided
@@ -121,7 +122,7 @@ def run(layer: NormLayer | None, call: Call[Tensor]) -> Tensor:
             saves_bias=kind == "layer",
         )
     y = normalize(call) if layer is None else _run_layer(layer, call)
-    return y if y.stride() == wanted.strides else strides.arranged(y, wanted)
+    return y if y.stride() == wanted.strides else as_no_view(strides.arranged(y, wanted))
 
 
 def _needs_normkit(layer: NormLayer) -> bool:

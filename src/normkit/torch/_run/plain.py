@@ -18,6 +18,7 @@ from normkit._core.settings import Norm
 from normkit.torch._compat import private
 from normkit.torch._run import sync
 from normkit.torch._run.checks import real_dtype
+from normkit.torch._run.views import as_no_view
 
 _DEVICES_WITH_INEXACT_BATCH_NORM = ("cpu",)
 
@@ -226,4 +227,4 @@ def normalize(call: Call[Tensor]) -> Tensor:
         return x.clone() if call.residual is None else x + call.residual
     call = call.replace(mask=with_channel_axis(call.mask, x))
     y = with_operator(call) if _operator_serves(call) else with_formulas(call)
-    return y if private.transforms_active() else y.contiguous(memory_format=memory_format(x))
+    return y if private.transforms_active() else as_no_view(y.contiguous(memory_format=memory_format(x)))
