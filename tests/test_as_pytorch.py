@@ -5,6 +5,7 @@ import io
 import itertools
 import random
 
+import joint
 import pytest
 import timm
 import torch
@@ -100,6 +101,26 @@ def test_edits_between_the_passes(kind, activation):
         tolerances = {"rtol": 0.05, "atol": 0.3} if kind == "rms" else {}
         torch.testing.assert_close(gradients(converted, *case), wanted, msg=str(case), **tolerances)
     assert allowed >= 10
+
+
+class GivesNoGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, dy: None)
+
+
+@pytest.mark.parametrize("kind", [*NORMS, "joint steps", "joint steps in channels first"])
+def test_no_gradient_does_not_become_zero(kind, monkeypatch):
+    """An optimizer would decay such a parameter."""
+    x = torch.randn(3, 3, 14, 14, dtype=torch.float64)
+    if kind not in NORMS:
+        joint.allow_everywhere(monkeypatch)
+        x = x if "first" in kind else joint.last(x)
+    found = []
+    for model in pair(Followed(NORMS[kind](x.shape), nn.ReLU()) if kind in NORMS else joint.network()):
+        leaf = x.clone().requires_grad_()
+        GivesNoGradient.apply(model(leaf)).sum().backward()
+        found.append([tensor.grad is None for tensor in (leaf, *model.parameters())])
+    assert found[0] == found[1] and found[0][0]
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "leaky_relu"])

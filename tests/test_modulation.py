@@ -246,3 +246,23 @@ def test_mistakes_are_named_and_change_nothing(fused, error, message):
 def test_a_shortcut_of_another_shape_is_refused(layer):
     with pytest.raises(ValueError, match=r"shortcut.*\(3, 5\), got \(5,\)"):
         layer.add_norm(torch.randn(3, 5), torch.randn(5))
+
+
+@pytest.mark.parametrize("kind", ["BatchNorm1d", "InstanceNorm1d", "GroupNorm", "LayerNorm", "RMSNorm"])
+@pytest.mark.parametrize("shape", [(0, 4, 4), (0, 4, 16), (3, 0, 4)])
+@pytest.mark.parametrize("training", [True, False])
+def test_an_empty_batch(kind, shape, training):
+    trailing = kind in ("LayerNorm", "RMSNorm")
+    shape = shape if trailing or shape[1] else (3, 4, 0)
+    sizes = (2, 4) if kind == "GroupNorm" else (shape[-1 if trailing else 1],)
+    layer, x = getattr(nk, kind)(*sizes).train(training), torch.ones(shape, requires_grad=True)
+    numpy_layer = getattr(normkit.numpy, kind.replace("1d", "1D"))(*sizes[: 1 if trailing else 2])
+    for axes in ([0, 1, 2], [0, 2], [0, 1], [1], [2]):
+        scale = torch.ones([size if axis in axes else 1 for axis, size in enumerate(shape)], requires_grad=True)
+        y = layer(x, scale=scale, shift=scale, activation="silu")
+        gradients = torch.autograd.grad(y.sum(), [x, scale, *layer.parameters()])
+        assert y.shape == shape and not any(gradient.any() for gradient in gradients)
+        array = scale.detach().numpy()
+        y = numpy_layer(np.ones(shape, np.float32), scale=array, shift=array, activation="silu")
+        assert y.shape == numpy_layer.backward(y).shape == shape
+        np.testing.assert_array_equal(numpy_layer.grad_scale, np.zeros_like(array), strict=True)

@@ -52,6 +52,8 @@ def scaling(activation: str | None, negative_slope: float) -> Norm:
 
 def sets_for(norm: Norm, shape: Sequence[int], others: Iterable[Sequence[int]], has_slope: bool) -> Sets | None:
     """For arrays of the `others` shapes. None if they vary where gamma cannot, or kernels cannot run the sets."""
+    if 0 in shape:
+        return None
     rank = len(shape)
     varying = [rank - len(other) + axis for other in others for axis, size in enumerate(other) if size != 1]
     if not norm.trailing:

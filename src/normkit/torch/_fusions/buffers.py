@@ -82,6 +82,7 @@ def has_kernels(step: Any) -> bool:
 class JointStep(Step):
     def save(self, ctx: Any, tensors: Tensors, exact: Sequence[Tensor] = ()) -> None:
         """The `exact` ones go as bytes, which hooks that compress saved tensors leave whole."""
+        ctx.set_materialize_grads(False)
         saved = [*tensors, *(tensor.reshape(-1).view(torch.uint8) for tensor in exact)]
         self.specs, self.exact = [None if t is None else spec_of(t) for t in saved], list(map(spec_of, exact))
         ctx.step = self

@@ -65,8 +65,8 @@ class KernelFunction(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor, *others: Tensor | None) -> tuple[Tensor | None, ...]:
         """The gradients of further outputs follow the saved tensors."""
         step, needed = ctx.step, ctx.needs_input_grad
-        if others and dy is None:
-            return step.without_first_output(*others)
+        if dy is None:
+            return step.without_first_output(*others) if others else (None,) * len(needed)
         saved = ctx.saved_tensors + others
         if _grad_enabled() and (bias := getattr(ctx, "bias", None)) is not None and saved[_BIAS] is not None:
             saved = (*saved[:_BIAS], saved[_BIAS] + (bias - bias.detach()), *saved[_BIAS + 1 :])
@@ -220,6 +220,8 @@ class Normalize(KernelFunction):
         """The tensors are the call's own, given again for autograd to see."""
         plan, call = rest
         ctx.step = plan
+        # No gradient is not a zero one, to an optimizer. But other ranks wait for this one's sums.
+        ctx.set_materialize_grads(call.group is not None)
         # Only a CPU gains from writing what it has just read.
         in_place = call.norm.shifts_only and x.is_cpu
         if call.copies_bias and plan.kernels.copies_bias and plan.job.recomputes_activation:
@@ -236,7 +238,6 @@ class Normalize(KernelFunction):
             plan.offer(saver, call, y, statistics)
         if call.total is None:
             return y
-        ctx.set_materialize_grads(False)
         if not (ctx.needs_input_grad[0] or ctx.needs_input_grad[5]):
             ctx.mark_non_differentiable(call.total)
         return y, call.total

@@ -16,10 +16,11 @@ class _Alias(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, y: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         return y.detach()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Tensor:
+    def backward(ctx: Any, dy: Tensor | None) -> Tensor | None:
         return dy
 
 

@@ -68,10 +68,11 @@ class ChangeLayout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, to_first: bool) -> Tensor:
         ctx.to_first = to_first
+        ctx.set_materialize_grads(False)
         return x.clone(memory_format=torch.contiguous_format if to_first else torch.channels_last)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, None]:
         return ChangeLayout.apply(dy, not ctx.to_first) if private.have_storage(dy) else dy, None
 
 
