@@ -103,6 +103,14 @@ def test_edits_between_the_passes(kind, activation):
     assert allowed >= 10
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_rms_norm_takes_complex_inputs(dtype):
+    x = torch.randn(3, 4, dtype=torch.complex128)
+    original = Followed(nn.RMSNorm(4, dtype=dtype), nn.Identity())
+    converted = nk.convert(copy.deepcopy(original))
+    torch.testing.assert_close((converted(x, x), converted.norm(x)), (original(x, x), original.norm(x)))
+
+
 class GivesNoGradient(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * 1)
     backward = staticmethod(lambda ctx, dy: None)

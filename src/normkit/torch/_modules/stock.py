@@ -61,8 +61,8 @@ class Following:
 
 
 def is_ordinary(x: object) -> TypeGuard[Tensor]:
-    """Anything else runs code of its own, or has no strides."""
-    return type(x) is Tensor and x.layout is _STRIDED and not (x.is_nested or x.is_quantized)
+    """Anything else runs code of its own, has no strides, or is for PyTorch alone."""
+    return type(x) is Tensor and x.layout is _STRIDED and not (x.is_nested or x.is_quantized or x.is_complex())
 
 
 def _any_gradient(*tensors: object) -> bool:
