@@ -1,10 +1,14 @@
 """Other libraries' norms are taken by what they compute, and blocks are fused through their decorators."""
 
+import collections
 import contextlib
 import copy
 import functools
+import math
 import pickle
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -84,6 +88,8 @@ OTHERS = {
     "in place": lambda self, x: x.mul_(torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)),
     "noisy": lambda self, x: rms(x) + 1e-9 * torch.randn_like(x),
     "remembering": remembering,
+    "printing": lambda self, x: print(x.shape) or rms(x),
+    "a global tensor": lambda self, x: rms(x) * GAINS,
 }
 
 
@@ -155,6 +161,88 @@ def test_each_call_is_as_the_module_would_run_it(fusions):
         change(converted), change(original)
         assert_same(converted, original, x.requires_grad_(), *more, modes=[True])
         assert len(fusions) == runs
+
+
+EPS, SETTINGS, TABLE, GAINS, CALLS = 1e-5, SimpleNamespace(gain=1.0), {"gain": 1.0}, torch.ones(WIDTH), []
+
+
+class Helped(Written):
+    tiny = 1e-5
+
+    def helper(self, x):
+        return rms(x, eps=self.tiny)
+
+
+def helped(self, x):
+    return self.helper(x) * getattr(self, "gain", 1.0)
+
+
+def with_an_optional_child(self, x):
+    return self.after(rms(x)) if hasattr(self, "after") else rms(x)
+
+
+def on_each(name, value):
+    return lambda patch, models: [setattr(model, name, value) for model in models]
+
+
+CHANGES = {
+    "a global": (lambda self, x: rms(x, eps=EPS), lambda patch, _: patch.setitem(globals(), "EPS", 0.5)),
+    "a global's attribute": (
+        lambda self, x: rms(x) * SETTINGS.gain,
+        lambda patch, _: patch.setattr(SETTINGS, "gain", 2.0),
+    ),
+    "a global's item": (lambda self, x: rms(x) * TABLE["gain"], lambda patch, _: patch.setitem(TABLE, "gain", 2.0)),
+    "a global function": (lambda self, x: rms(x), lambda patch, _: patch.setitem(globals(), "rms", torch.sin)),
+    "a class attribute": (helped, lambda patch, _: patch.setattr(Helped, "tiny", 0.5)),
+    "a new class attribute": (helped, lambda patch, _: patch.setattr(Helped, "gain", 2.0, raising=False)),
+    "a method": (helped, lambda patch, _: patch.setattr(Helped, "helper", lambda self, x: x.sin())),
+    "a method on the instance": (helped, on_each("helper", torch.sin)),
+    "a NumPy number on the instance": (helped, on_each("tiny", np.float64(0.5))),
+    "an optional attribute": (helped, on_each("gain", torch.arange(WIDTH))),
+    "an optional child": (with_an_optional_child, on_each("after", nn.Tanh())),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_changes_to_what_a_norm_reads_are_noticed(name, fusions, monkeypatch):
+    forward, change = CHANGES[name]
+    models, x = pair(type("HomemadeNorm", (Helped,), {"forward": forward})()), images().requires_grad_()
+    assert_same(*models, x, modes=[True])
+    assert len(fusions) == 1
+    change(monkeypatch, models)
+    assert_same(*models, x, modes=[True])
+    assert len(fusions) == 1
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: rms(x) * x.shape[1] ** -0.5,
+        lambda self, x: rms(x) * math.log(len(x)),
+        lambda self, x: rms(x, eps=0.01 * x.shape[1]),
+        lambda self, x: rms(x, -1 if x.shape[1] < 5 else 1),
+    ],
+)
+def test_numbers_and_axes_that_depend_on_the_size(forward):
+    assert_same(*pair(written(forward)), images(4, 7, WIDTH).requires_grad_(), modes=[True])
+
+
+def test_reading_a_forward_builds_nothing():
+    class OnDemand(collections.OrderedDict):
+        def __getitem__(self, name):
+            pytest.fail("convert looked a value up")
+
+    table = OnDemand(relu=nn.ReLU)
+    model = nn.Sequential(written(lambda self, x: table["relu"]()(x)), nn.LayerNorm(WIDTH))
+    assert "forward" not in vars(nk.convert(model)[0])
+
+
+def test_a_norm_keeps_its_side_effects():
+    model, x = nk.convert(written(lambda self, x: CALLS.append(1) or rms(x))), torch.randn(4, 7, WIDTH)
+    model(x)
+    CALLS.clear()
+    model(x)
+    assert CALLS == [1]
 
 
 @pytest.mark.parametrize("name", ["rounded before the weight", "1 + weight", "channels"])

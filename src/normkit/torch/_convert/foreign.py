@@ -16,6 +16,8 @@ from normkit._core.layout import dense_strides, same_memory_order
 from normkit._core.settings import Norm
 from normkit.torch._compat import language, private
 from normkit.torch._convert import recognition
+from normkit.torch._convert.guards import Guards
+from normkit.torch._convert.reach import Reach
 from normkit.torch._convert.recognition import Form, Signature, Stored
 from normkit.torch._modules import stock, strides
 from normkit.torch._modules.stock import Following
@@ -106,6 +108,7 @@ class Route(NamedTuple):
     is_open: bool  # whether anything can be fused with it
     is_direct: bool  # one call on x as it is
     keeps_layout: bool  # the output has x's type and strides
+    guards: Guards  # on what its forward reads outside the module
 
     @property
     def takes_sums(self) -> bool:
@@ -202,12 +205,17 @@ def _find_route(module: nn.Module, tensors: dict[str, Any], x: Tensor) -> Route 
     form = recognition.form_of(signature, x.shape, _order_of(x), x.dtype)
     if form is None or math.prod(x.shape[form.axes.start : None if form.spatial else form.axes.stop]) == form.groups:
         return None
+    reach, unseen = Reach(type(module)), vars(module).keys() - dict(signature.settings).keys() - {"forward"}
+    if next(module.children(), None) is not None or not unseen.isdisjoint(reach.names | reach.strings):
+        return None
     watching = recognition.apart(lambda tensor: saved.add(tensor.untyped_storage()))
     try:
         with watching if learns else contextlib.nullcontext():
             y, trace = recognition.run_stand_in(signature, present, x)
     except Exception:
         return None  # the module's own forward will say what is wrong
+    if not reach.guards.hold():
+        return None  # it has an effect beside its result
     order = _order_of(y)
     if tuple(trace.steps) != form.steps or not same_memory_order(y.shape, y.stride(), dense_strides(y.shape, order)):
         return None
@@ -224,6 +232,7 @@ def _find_route(module: nn.Module, tensors: dict[str, Any], x: Tensor) -> Route 
         is_open=is_stable and y.itemsize >= x.itemsize,
         is_direct=is_direct,
         keeps_layout=spec_of(y) == spec_of(x),
+        guards=reach.guards,
     )
 
 
@@ -235,12 +244,14 @@ def route_for(module: nn.Module, x: Tensor) -> Route | None:
     key: Any = (
         type(module).forward,
         recognition.settings_in(module.__dict__),
+        (*module.__dict__, *module.__dict__.get(private.CHILDREN, ())),
         *[t if t is None else (type(t), t.shape, t.dtype, t.device, t.requires_grad) for t in tensors.values()],
         *(x.shape, x.stride(), x.dtype, device, x.requires_grad, torch.is_grad_enabled(), type(module)),
         not x.is_meta and torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
     )
     try:
-        return cache.plans[key]
+        if (route := cache.plans[key]) is None or route.guards.hold():
+            return route
     except TypeError:  # a setting that cannot be hashed
         return None
     except KeyError:

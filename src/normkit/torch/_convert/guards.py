@@ -22,10 +22,12 @@ def _identities(tensors: dict[str, object]) -> tuple[int, ...]:
     return tuple(map(id, tensors.values()))
 
 
-def _copied(answer: object) -> object:
+def _copied(answer: Any) -> object:
     if type(answer) is tuple:
         return tuple(map(_copied, answer))
-    return dict(answer) if isinstance(answer, dict) else list(answer) if type(answer) is list else answer
+    if issubclass(type(answer), dict):
+        return dict(dict.items(answer))  # a subclass may build its values on demand
+    return list(answer) if type(answer) is list else answer
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,16 +8,16 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import CodeType, FunctionType
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from normkit._core.layout import inverse
-from normkit.torch._compat import language
+from normkit.torch._convert.reach import Reach
 
 _REDUCTIONS = {"mean", "sum", "var", "std", "var_mean", "std_mean", "norm", "vector_norm", "linalg_vector_norm"}
 _WHOLE_NORMS = {"normalize", "layer_norm", "rms_norm", "group_norm"}
@@ -90,7 +90,7 @@ class Form(NamedTuple):
     offset: float = 0.0
     factor: float = 1.0
     bias: str | None = None
-    steps: tuple[str, ...] = ()  # the arithmetic that computed it
+    steps: tuple[str, ...] = ()  # the arithmetic that computed it, with its numbers and axes
 
 
 class Refused(Exception):
@@ -98,8 +98,9 @@ class Refused(Exception):
 
 
 class Trace(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, given: Iterable[Tensor | None]) -> None:
         super().__init__()
+        self.known = WeakIdKeyDictionary({tensor: True for tensor in given if tensor is not None})
         self.steps: list[str] = []
         self.numbers: list[float] = []
         self.dtypes: set[torch.dtype] = set()
@@ -107,18 +108,24 @@ class Trace(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         name = getattr(function.__self__, "__name__", "") if function.__name__ == "__get__" else function.__name__
         name, keywords = name.strip("_"), keywords or {}
+        operands = (*arguments, *keywords.values())
+        if any(isinstance(value, Tensor) and value not in self.known for value in operands):
+            raise Refused("a tensor that is not the module's")
         if name in _ARITHMETIC:
-            self.steps.append(name)
-            self.numbers += [value for value in (*arguments, *keywords.values()) if isinstance(value, float)]
+            self.steps.append(f"{name}{[value for value in operands if not isinstance(value, Tensor)]}")
+            self.numbers += [value for value in operands if isinstance(value, float)]
         elif name not in _REARRANGING and name not in _METADATA:
             raise Refused(name)
         result = function(*arguments, **keywords)
-        self.dtypes |= {result.dtype} if isinstance(result, Tensor) else set()
+        for tensor in result if type(result) is tuple else [result]:
+            if isinstance(tensor, Tensor):
+                self.known[tensor] = True
+                self.dtypes.add(tensor.dtype)
         return result
 
 
 def settings_in(state: Mapping[str, object]) -> tuple[tuple[str, object], ...]:
-    """A stand-in lacks all other attributes, so a forward that reads one is not recognised."""
+    """A stand-in lacks all other attributes, so a forward that names one must run itself."""
     return tuple([item for item in state.items() if type(item[1]) in _SETTING_TYPES])
 
 
@@ -127,7 +134,7 @@ def run_stand_in(signature: Signature, tensors: Mapping[str, Tensor | None], x: 
     nn.Module.__init__(stand_in)
     vars(stand_in).update(signature.settings, **tensors)
     before = dict(vars(stand_in))
-    with Trace() as trace:
+    with Trace([x, *tensors.values()]) as trace:
         y = signature.kind.forward(stand_in, x)
     unchanged = vars(stand_in).keys() == before.keys() and all(vars(stand_in)[name] is before[name] for name in before)
     if not (unchanged and type(y) is Tensor and y.shape == x.shape):
@@ -221,7 +228,8 @@ class _Probe:
         exact = [number / root for number in (1.0, *trace.numbers) for root in (1, math.sqrt(count))]
         form = form._replace(factor=next((n for n in exact if math.isclose(n, form.factor, rel_tol=1e-5)), form.factor))
         # `normalize` holds the length above its eps, which differs from adding one only for inputs as short as that.
-        numbers = [n * n for n in trace.numbers] if "normalize" in trace.steps else [*trace.numbers, 2.0**-23, 0.0]
+        normalizes = any(step.startswith("normalize") for step in trace.steps)
+        numbers = [n * n for n in trace.numbers] if normalizes else [*trace.numbers, 2.0**-23, 0.0]
         choices = [form._replace(eps=eps) for number in numbers for eps in (number / count, number) if 0 <= eps < 1]
         form = min(choices, key=lambda choice: _error(y, _formula(choice, leaves, x)))
         wanted, dy, inputs = _formula(form, leaves, x), self.random(self.shape), [x, *leaves.values()]
@@ -272,25 +280,11 @@ def form_of(signature: Signature, shape: Sequence[int], order: Sequence[int], dt
     return None
 
 
-def _names_reached(kind: type, function: object, depth: int) -> set[str]:
-    """By the function's code, and that of the methods and functions that it names."""
-
-    def names_in(code: CodeType) -> set[str]:
-        return set(code.co_names).union(*[names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)])
-
-    function = getattr(function, "__wrapped__", function)
-    if not isinstance(function, FunctionType) or depth == 0:
-        return set()
-    names = names_in(function.__code__)
-    # With the forwards of its bases, for one that calls them.
-    callees = [vars(base).get(name) for name in names for base in kind.__mro__[:-2]]
-    callees += [language.imported(function.__globals__.get(name)) for name in names]
-    return names.union(*[_names_reached(kind, callee, depth - 1) for callee in callees if callee is not function])
-
-
 @functools.cache
 def may_be_a_norm(kind: Any) -> bool:
     """Without running it, so that no other module's forward is run on a probe."""
-    names = _names_reached(kind, kind.forward, depth=3)
+    names = Reach(kind).names
+    if not names.isdisjoint(("print", "breakpoint")):
+        return False
     takes_a_root = not names.isdisjoint({"sqrt", "rsqrt", "pow", "std", "norm", "vector_norm"})
     return not names.isdisjoint(_WHOLE_NORMS) or (takes_a_root and not names.isdisjoint(_REDUCTIONS))
