@@ -125,6 +125,13 @@ def run(layer: NormLayer | None, call: Call[Tensor]) -> Tensor:
     return y if y.stride() == wanted.strides else as_no_view(strides.arranged(y, wanted))
 
 
+def _run_ordinary(layer: NormLayer, call: Call[Tensor]) -> Tensor:
+    # `run` would make this copy too, but then the call could not go straight to its plan.
+    if call.norm.kind == "layer" and not call.x.is_contiguous():
+        call.x = call.x.contiguous()
+    return decisions.run(layer, call, run)
+
+
 def _needs_normkit(layer: NormLayer) -> bool:
     """Whether PyTorch's own forward would compute something else, or nothing."""
     state = layer.__dict__
@@ -160,7 +167,7 @@ def forward(
     call.residual, call.mask = residual, mask
     if scale is not None or shift is not None or activation == "prelu":
         modulation.take(call, scale, shift)
-    return decisions.run(layer, call, run) if ordinary else _run_layer(layer, call)
+    return _run_ordinary(layer, call) if ordinary else _run_layer(layer, call)
 
 
 def run_layer(layer: NormLayer, x: Tensor, following: Following) -> Tensor:
@@ -168,7 +175,7 @@ def run_layer(layer: NormLayer, x: Tensor, following: Following) -> Tensor:
     name, negative_slope, _ = following.activation
     call = layer.__dict__[CONVERSION].family.describe(layer, x, name, negative_slope)
     following.attach(call)
-    return decisions.run(layer, call, run)
+    return _run_ordinary(layer, call)
 
 
 def run_own_layer(layer: NormLayer, x: Tensor, following: Following) -> Tensor:
