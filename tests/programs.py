@@ -428,8 +428,8 @@ def straight_program(seed, folder, writer):
     return _built(writer(seed, ("relu", "silu")), seed, folder, random.Random(seed))
 
 
-def mismatches(seed, folder, activations, prepare=None):
-    """Between a program and its converted copy."""
+def _observed(seed, folder, activations, prepare=None, factor=1):
+    """Of a program and its converted copy."""
     rng = random.Random(seed)
     converted, original, x = _built(Writer(seed, activations), seed, folder, rng)
     # PyTorch's InstanceNorm is wrong for a gradient in another layout.
@@ -440,4 +440,12 @@ def mismatches(seed, folder, activations, prepare=None):
     if prepare is not None:
         prepare(converted)
     with_gradients = rng.random() < 0.85
-    return differences(*(observe(model, x, with_gradients) for model in (original, converted)))
+    return [observe(model, x * factor, with_gradients) for model in (original, converted)]
+
+
+def mismatches(seed, folder, activations, prepare=None):
+    """A gradient has no right value where PyTorch's own differs after the least change to the input."""
+    wanted, actual = _observed(seed, folder, activations, prepare)
+    found = differences(wanted, actual)
+    unstable = found and differences(wanted, _observed(seed, folder, activations, factor=1 - 2**-52)[0])
+    return [name for name in found if not (name.startswith("gradient") and name in unstable)]
