@@ -9,7 +9,7 @@ import pytest
 import torch
 from joint import Tail, last, outcome
 from models import assert_all_near, images, pair, randomized
-from programs import Homemade, differences, mismatches, observe, straight_program
+from programs import Homemade, StraightWriter, differences, mismatches, observe, straight_program
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
@@ -137,7 +137,7 @@ def test_a_graph_break_costs_only_the_fusions_of_the_blocks_around_it(taken):
 def check_programs(seeds, folder):
     for seed in seeds:
         torch.compiler.reset()
-        converted, original, x = straight_program(seed, folder)
+        converted, original, x = straight_program(seed, folder, StraightWriter)
         actual = observe(torch.compile(converted, fullgraph=True, backend="eager"), x, with_gradients=True)
         wanted = observe(original, x, with_gradients=True)
         actual = {str(name).replace("_orig_mod.", ""): value for name, value in actual.items()}
