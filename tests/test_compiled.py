@@ -9,7 +9,8 @@ import pytest
 import torch
 from joint import Tail, last, outcome
 from models import assert_all_near, images, pair, randomized
-from programs import Homemade, StraightWriter, differences, mismatches, observe, straight_program
+from observing import differences, observe
+from programs import Homemade, StraightWriter, mismatches, straight_program
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner

@@ -12,7 +12,8 @@ import pytest
 import torch
 import torchvision
 from models import Block, images, pair, randomized
-from programs import SIZE, ChainWriter, StraightWriter, differences, observe, straight_program
+from observing import differences, observe
+from programs import SIZE, ChainWriter, StraightWriter, straight_program
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode

@@ -3,7 +3,7 @@
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _LAZY_IMPORT = getattr(types, "LazyImportType", None)  # since Python 3.15
@@ -21,6 +21,14 @@ def signature_of(function: Callable[..., object]) -> inspect.Signature:
 def home_of(function: object) -> str:
     """The module in which a function was written. A wrapper's `__module__` may be that of what it wraps."""
     return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
+def codes_in(code: object) -> Iterator[types.CodeType]:
+    """It, and that of the functions defined inside it. Nothing for what is no code."""
+    if isinstance(code, types.CodeType):
+        yield code
+        for constant in code.co_consts:
+            yield from codes_in(constant)
 
 
 def imported(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Which of PyTorch's norm layers `convert` can take, and the attributes that it gives them."""
 
 import functools
-from types import CodeType
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from normkit._core import settings
-from normkit.torch._compat import patches, private
+from normkit.torch._compat import language, patches, private
 from normkit.torch._convert import known
 from normkit.torch._layers import STOCK_CLASSES, Layer
 from normkit.torch._modules import calls, half, stock
@@ -27,12 +26,9 @@ def is_norm(module: nn.Module) -> bool:
     return stock_family(type(module)) is not None
 
 
-def _names_in(code: object) -> set[str]:
-    return set(code.co_names).union(*map(_names_in, code.co_consts)) if isinstance(code, CodeType) else set()
-
-
 def calls_inherited_forward(kind: Any) -> bool:
-    return has_own_forward(kind) and {"super", "forward"} <= _names_in(getattr(kind.forward, "__code__", None))
+    codes = language.codes_in(getattr(kind.forward, "__code__", None))
+    return has_own_forward(kind) and {"super", "forward"} <= {name for code in codes for name in code.co_names}
 
 
 def family_for(kind: type) -> Family | None:

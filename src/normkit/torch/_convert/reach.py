@@ -1,21 +1,14 @@
 """What a class's forward can name outside its module: globals, class attributes, closures, and their attributes."""
 
 import operator
-from collections.abc import Iterator, Mapping
-from types import CellType, CodeType, FunctionType, MethodType
+from collections.abc import Mapping
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from normkit.torch._compat import language
 from normkit.torch._convert.guards import Guards
 
 _DEEPEST_CALL = 3
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _nested(inner)
 
 
 class Reach:
@@ -46,7 +39,7 @@ class Reach:
         self.names.add(function.__name__)
         if depth == 0 or language.home_of(function) == "torch.nn.functional":
             return
-        codes = list(_nested(function.__code__))
+        codes = list(language.codes_in(function.__code__))
         names = {name for code in codes for name in code.co_names}
         strings = {value for code in codes for value in code.co_consts if type(value) is str}
         self.names |= names
