@@ -9,7 +9,7 @@ import joint
 import pytest
 import timm
 import torch
-from models import pair
+from models import Block, assert_same, images, pair
 from torch import nn
 from torch.nn import functional as F
 from torchvision.ops import FrozenBatchNorm2d
@@ -109,6 +109,37 @@ def test_rms_norm_takes_complex_inputs(dtype):
     original = Followed(nn.RMSNorm(4, dtype=dtype), nn.Identity())
     converted = nk.convert(copy.deepcopy(original))
     torch.testing.assert_close((converted(x, x), converted.norm(x)), (original(x, x), original.norm(x)))
+
+
+@pytest.mark.parametrize("kind", [*NORMS, "joint steps"])
+def test_settings_may_be_tensors(kind, monkeypatch):
+    x = torch.randn(3, 3, 14, 14, dtype=torch.float64)
+    if kind not in NORMS:
+        joint.allow_everywhere(monkeypatch)
+    models = pair(Followed(NORMS[kind](x.shape), nn.ReLU()) if kind in NORMS else joint.network())
+    settings = {"eps": torch.tensor(0.5), "momentum": torch.tensor(0.5), "num_groups": torch.tensor(1)}
+    for module in (*models[0].modules(), *models[1].modules()):
+        vars(module).update({name: settings[name] for name in settings.keys() & vars(module)})
+    for _ in range(2):
+        assert_same(*models, x.requires_grad_())
+        settings["eps"].div_(2), settings["momentum"].div_(2), settings["num_groups"].mul_(3)
+
+
+def test_only_training_needs_the_counter():
+    models = pair(Block())
+    for model in models:
+        del model.bn.num_batches_tracked
+        model.bn.track_running_stats = False
+    assert_same(*models, images())
+
+
+def test_an_update_raises_the_version_of_the_counter():
+    """A cache of what was derived from the statistics has no other sign of it."""
+    model = nk.convert(Block().double())
+    for training in (True, True, True, True, False):
+        before = model.bn.num_batches_tracked._version
+        model.train(training)(images())
+        assert (model.bn.num_batches_tracked._version > before) == training
 
 
 class GivesNoGradient(torch.autograd.Function):

@@ -105,7 +105,9 @@ def test_a_detached_view_is_no_view_but_counts_its_edits():
 
 def test_writes_in_place_raise_the_version():
     x = torch.ones(1)
-    assert private.version(x) != private.version(x.add_(1))
+    assert private.version(x) != (before := private.version(x.add_(1)))
+    private.note_writes((x,))
+    assert private.version(x) != before
 
 
 def test_autocast_rules():

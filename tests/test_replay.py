@@ -8,6 +8,7 @@ import pickle
 import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -143,6 +144,7 @@ def test_changes_are_noticed(change, training, replays):
         lambda patch: patch.setattr(Gate.weights, "__code__", (lambda self, x: x * 2).__code__),
         lambda patch: patch.setattr(nn.ReLU, "forward", lambda self, x: x.sin()),
         lambda patch: patch.setattr(nn.Conv2d, "__call__", lambda self, x: x.cos(), raising=False),
+        lambda patch: patch.setattr(nn.ReLU, "_call_impl", lambda self, x: x.cos(), raising=False),
         lambda patch: patch.setattr(F, "hardtanh", lambda x, low, high: x + high),
         lambda patch: patch.setitem(nn.modules.module._global_forward_hooks, -1, lambda module, inputs, y: y * 0.5),
     ],
@@ -153,6 +155,41 @@ def test_changes_to_classes_and_globals_are_noticed(patch, replays, monkeypatch)
     assert replays["blocks"] == 1
     patch(monkeypatch)
     assert_alike(models, x, True)
+
+
+class Rate(float):
+    pass
+
+
+def _assigned(number):
+    return lambda module, name, value: setattr(module, name, number(value))
+
+
+def _filled(module, name, value):
+    if not isinstance(getattr(module, name), torch.Tensor):
+        setattr(module, name, torch.zeros((), dtype=torch.float64))
+    getattr(module, name).fill_(value)
+
+
+def _on_the_class(module, name, value):
+    if vars(module).pop(name, None) is not None:
+        module.__class__ = type("Own", (type(module),), {})
+    setattr(type(module), name, value)
+
+
+SCHEDULES = {number.__name__: _assigned(number) for number in (np.float64, np.float32, Rate, torch.tensor)}
+SCHEDULES |= {"in place": _filled, "on the class": _on_the_class}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("path", ["bn.momentum", "other.eps", "unit.1.eps", "unit.2.negative_slope", "unit.3.p"])
+def test_a_schedule_is_followed_whatever_holds_its_numbers(path, schedule, replays):
+    models, x, (owner, _, name) = pair(Residual()), images(3, 8, SIZE, SIZE), path.rpartition(".")
+    for value in (0.0 if name == "p" else 0.5, 0.25):
+        for model in models:
+            SCHEDULES[schedule](model.get_submodule(owner), name, value)
+        assert_alike(models, x, True, calls=2 * WARM)
+    assert replays["norms"] > 3 * WARM or schedule != "float64"
 
 
 def test_a_replay_has_the_bits_of_the_first_call(replays):

@@ -16,6 +16,7 @@ from normkit._core.activations import DEFAULT_SLOPE
 from normkit._core.call import Call
 from normkit._core.settings import Kind, Norm
 from normkit.torch._run import modulation
+from normkit.torch._run.checks import as_number
 from normkit.torch._run.dispatch import add_normalize, normalize
 
 __all__ = ["add_layer_norm", "add_rms_norm", "batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
@@ -53,9 +54,11 @@ def _normalize(
     _run: Callable[[Call[Tensor]], Tensor] = normalize,
 ) -> Tensor:
     axes = (shape,) if isinstance(shape, int) else tuple(shape)
-    norm = Norm(kind, eps, activation, negative_slope, from_running=not from_batch, groups=groups, shape=axes)
+    norm = Norm(
+        kind, as_number(eps), activation, negative_slope, from_running=not from_batch, groups=groups, shape=axes
+    )
     call = Call(norm, x, weight, bias, residual, mask, running_mean, running_var)
-    call.updates, call.momentum = bool(from_batch) and running_mean is not None, momentum
+    call.updates, call.momentum = bool(from_batch) and running_mean is not None, as_number(momentum)
     if scale is not None or shift is not None or activation == "prelu":
         modulation.take(call, scale, shift)
     return _run(call)

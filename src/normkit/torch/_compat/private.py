@@ -35,7 +35,7 @@ STATE_OF_A_CALL = (
     "_backward_pre_hooks",
     "_compiled_call_impl",
 )
-_MODULE_CALL, _every = nn.Module.__call__, nn.modules.module
+_MODULE_CALL, _MODULE_CALL_IMPL, _every = nn.Module.__call__, getattr(nn.Module, CALL, None), nn.modules.module
 _is_compiling = torch.compiler.is_compiling
 _CHECKPOINT = "torch.utils.checkpoint"
 _ORDINARY = {Tensor, nn.Parameter}
@@ -125,6 +125,9 @@ def have_storage(*tensors: Any) -> bool:
 def library_path() -> str:
     """Of PyTorch's compiled module, which is linked with its OpenMP runtime."""
     return str(torch._C.__file__)
+
+
+note_writes = _private("_C._increment_version", torch.autograd.graph.increment_version)
 
 
 def version(tensor: Tensor) -> object:
@@ -353,10 +356,11 @@ def has_stock_call(module: nn.Module) -> bool:
 
 def is_plain_call(module: nn.Module) -> bool:
     """Whether calling the module does nothing but run its `forward`."""
-    state = module.__dict__  # as a module's own attributes take three times as long
+    kind, state = type(module), module.__dict__  # as a module's own attributes take three times as long
     try:
-        return type(module).__call__ is _MODULE_CALL and not (
-            state["_forward_hooks"]
+        return kind.__call__ is _MODULE_CALL and not (
+            kind._call_impl is not _MODULE_CALL_IMPL
+            or state["_forward_hooks"]
             or state["_forward_pre_hooks"]
             or state["_backward_hooks"]
             or state["_backward_pre_hooks"]
@@ -441,4 +445,5 @@ def state_for(layer: Any, x: Tensor) -> State:
         mean, variance, counter = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
         return parameters["weight"], parameters["bias"], mean, variance, counter
     except (AttributeError, KeyError):
-        return layer.weight, layer.bias, layer.running_mean, layer.running_var, layer.num_batches_tracked
+        counter = getattr(layer, "num_batches_tracked", None)  # which only training needs
+        return layer.weight, layer.bias, layer.running_mean, layer.running_var, counter

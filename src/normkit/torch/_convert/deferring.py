@@ -54,7 +54,8 @@ def is_deferred_sum(value: Value) -> bool:
 def _updated_by(module: Any) -> list[Tensor]:
     if not (isinstance(module, private.TrackingBase) and module.training):
         return []
-    return [t for t in (module.running_mean, module.running_var, module.num_batches_tracked) if t is not None]
+    updated = module.running_mean, module.running_var, getattr(module, "num_batches_tracked", None)
+    return [t for t in updated if t is not None]
 
 
 def _read_by(module: nn.Module | None, *inputs: Value) -> list[Tensor]:

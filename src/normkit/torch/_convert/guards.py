@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from normkit.torch._compat import private
-from normkit.torch._convert import inert
+from normkit.torch._convert import inert, known
 from normkit.torch._modules.calls import CONVERSION, family_of
 
 
@@ -81,11 +81,13 @@ class Guards:
         self.add(type, module)
         self.on_entries(module, ("forward", *private.STATE_OF_A_CALL))
         self.add(getattr, kind, "__call__")
+        self.add(getattr, kind, private.CALL)
         self.add(getattr, kind, "forward")
         if isinstance(kind.forward, FunctionType):
             self.add(getattr, kind.forward, "__code__")
 
-    def on_settings(self, module: nn.Module) -> None:
+    def on_settings(self, module: nn.Module) -> bool:
+        """False where one that a scope reads could change unseen, as a tensor or a class's attribute can."""
         family, state = family_of(module), module.__dict__.items()
         settings = [name for name, value in state if is_constant(value) or type(value) is list or callable(value)]
         ours = () if family is None else (CONVERSION, "_renorm", *family.attributes)
@@ -93,6 +95,7 @@ class Guards:
         for tensors in private.tensor_tables(module):
             for name in [name for name, tensor in tensors.items() if tensor is None]:
                 self.add(getattr, module, name)
+        return known.SETTINGS.intersection(dir(module)).issubset(settings)
 
     def on_tensors(self, module: nn.Module) -> None:
         for tensors in private.tensor_tables(module):

@@ -11,6 +11,7 @@ from normkit.torch._convert.scope import Scope, run_in_turn
 from normkit.torch._modules import stock
 from normkit.torch._modules.calls import RECOMPUTED
 from normkit.torch._run import compiled
+from normkit.torch._run.checks import as_number
 
 
 def norm_then_activation(self: Any, scope: Scope, x: Value) -> Value:
@@ -21,7 +22,7 @@ def norm_then_activation(self: Any, scope: Scope, x: Value) -> Value:
 @functools.cache
 def _frozen_version(fixed_eps: float | None, activates: bool) -> Version:
     def version(self: Any, scope: Scope, *arguments: Value, **keywords: Value) -> Value:
-        (x,), eps = (*arguments, *keywords.values()), self.eps if fixed_eps is None else fixed_eps
+        (x,), eps = (*arguments, *keywords.values()), as_number(self.eps) if fixed_eps is None else fixed_eps
         deferred = scope.defer_scaled(self, eps, x)
         if deferred is None:
             x = scope.value(x)

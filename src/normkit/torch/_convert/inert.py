@@ -4,12 +4,14 @@ import functools
 from collections import OrderedDict
 from types import FunctionType, MethodType, ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from normkit.torch._compat import private
+from normkit.torch._modules.calls import NORM_SETTINGS
 
-_SCALARS = frozenset((type(None), bool, int, float, str, torch.Size, torch.dtype))
+_SCALARS = frozenset((type(None), bool, int, float, str, torch.Size, torch.dtype, np.int64, np.float32, np.float64))
 _CONTAINERS = _SCALARS | {list, tuple, dict, OrderedDict, range, nn.ModuleList, nn.Sequential, nn.ModuleDict}
 _INDEXED = _CONTAINERS | {Tensor, nn.Parameter}
 _METADATA = ("shape", "ndim", "dtype", "device", "requires_grad")
@@ -27,8 +29,8 @@ _CONTEXTS = (
     torch.profiler.record_function,
 )
 _STATE_OF_NORMS = (
-    *("weight", "bias", "running_mean", "running_var", "num_batches_tracked", "training", "eps", "momentum"),
-    *("track_running_stats", "num_groups", "normalized_shape", "ghost_size", "allow_single", "process_group"),
+    *("weight", "bias", "running_mean", "running_var", "num_batches_tracked"),
+    *(*NORM_SETTINGS, "ghost_size", "allow_single", "process_group"),
 )
 
 

@@ -15,6 +15,7 @@ from normkit.torch._fusions.site import Fusion, Site, may_join
 from normkit.torch._modules import stock
 from normkit.torch._modules.calls import family_of
 from normkit.torch._modules.stock import Activation, Following
+from normkit.torch._run.checks import as_number
 
 
 def _is_deferred_convolution(x: Value) -> TypeGuard[Deferred]:
@@ -87,7 +88,7 @@ class JoiningScope(Scope):
             return super().defer_norm(owner, run, x, takes_sums)
         convolution, source = x.owner, x.x
         if not self.takes(covariance, Site(owner, owner.training, convolution), source):
-            return self.defer_scaled(owner, owner.eps, x) or super().defer_norm(owner, run, x)
+            return self.defer_scaled(owner, as_number(owner.eps), x) or super().defer_norm(owner, run, x)
         self.release(x)
         deferred = super().defer_norm(owner, run, self._shortcut(source))
         deferred.convolution, deferred.like = convolution, self.opaque(covariance.output_of, convolution, source)

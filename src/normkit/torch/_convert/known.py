@@ -12,6 +12,7 @@ from normkit._core.activations import ACTIVATIONS, DEFAULT_SLOPE
 from normkit._core.settings import Kind
 from normkit.torch import functional
 from normkit.torch._compat import language, private
+from normkit.torch._modules.calls import NORM_SETTINGS
 from normkit.torch._modules.stock import Activation
 
 # Each activation as a function and a method, also in place.
@@ -96,6 +97,9 @@ _RATES = {
     "timm.layers.drop.DropPath": "drop_prob",
     "timm.layers.drop.DropBlock2d": "drop_prob",
 }
+
+# All that a scope reads of a module in place of running its code, but for its tensors.
+SETTINGS = frozenset((*NORM_SETTINGS, *_SETTINGS.values(), *_RATES.values(), "min_val", "max_val")) - {"weight"}
 
 # These only read their input, so they can run while a norm is deferred.
 _RANKED = [f"{name}{rank}d" for name in ("Conv", "ConvTranspose", "MaxPool", "AvgPool") for rank in (1, 2, 3)]

@@ -183,7 +183,7 @@ class Recorder(JoiningScope):
         if self.is_whole and isinstance(function, nn.Module):
             self.guards.on_call(function)
             if next(function.children(), None) is None and type(function) not in known.READERS:
-                self.guards.on_settings(function)
+                self.require(self.guards.on_settings(function))
         return super().call(function, x, *arguments, **keywords)
 
     def enter(
@@ -209,7 +209,7 @@ class Recorder(JoiningScope):
         super().make_way(module, *inputs)
 
     def defer_layer(self, layer: nn.Module, forward: Value, x: Value) -> Value:
-        self.guards.on_settings(layer)
+        self.require(self.guards.on_settings(layer))
         deferred = super().defer_layer(layer, forward, x)
         if type(deferred) is Deferred:
             self.written[deferred] = _Written(forward, steps_before=len(self.replay.steps))

@@ -1,5 +1,6 @@
 """A layer's attributes as a call. Each call is described anew, and nothing of it is kept."""
 
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,12 +16,14 @@ from normkit.torch import functional
 from normkit.torch._compat import language, private
 from normkit.torch._modules import decisions, half
 from normkit.torch._run import checkpointing, modulation
+from normkit.torch._run.checks import as_number
 from normkit.torch._run.dispatch import normalize
 
 # A module with the attributes of PyTorch's layer, and with those of its `Family`. No one class has them all.
 type NormLayer = Any
 
 BATCH_OPTIONS = {"unbiased_running_var": True, "ghost_size": None, "renorm": None, "allow_single": False}
+NORM_SETTINGS = ("training", "eps", "momentum", "track_running_stats", "num_groups", "normalized_shape")
 CONVERSION = "_normkit"  # the attribute that marks a converted module
 RECOMPUTED = "_normkit_recomputed"  # and a norm under `low_memory`, for the compiler
 _is_compiling = torch.compiler.is_compiling
@@ -50,9 +53,9 @@ def sync_group(layer: NormLayer) -> ProcessGroup | None:
 def _batch(layer: NormLayer, x: Tensor, activation: str | None, slope: float) -> Call[Tensor]:
     weight, bias, mean, variance, counter = _state(layer, x)
     if not layer.training and mean is not None:
-        norm = Norm("batch", layer.eps, activation, slope, from_running=True)
+        norm = Norm("batch", as_number(layer.eps), activation, slope, from_running=True)
         return Call(norm, x, weight, bias, running_mean=mean, running_var=variance)
-    norm = Norm("batch", layer.eps, activation, slope)
+    norm = Norm("batch", as_number(layer.eps), activation, slope)
     if layer.ghost_size is not None or layer.allow_single or not layer.unbiased_running_var:
         norm = norm._replace(
             unbiased=layer.unbiased_running_var, ghost_size=layer.ghost_size, allow_single=layer.allow_single
@@ -60,7 +63,7 @@ def _batch(layer: NormLayer, x: Tensor, activation: str | None, slope: float) ->
     call = Call(norm, x, weight, bias)
     if mean is not None and layer.track_running_stats:
         call.running_mean, call.running_var, call.counter, call.updates = mean, variance, counter, True
-        call.momentum = layer.momentum if counter is not None else layer.momentum or 0.0
+        call.momentum = as_number(layer.momentum if counter is not None else layer.momentum or 0.0)
     elif layer.training and layer.track_running_stats:
         call.counter = counter  # PyTorch counts on where a program has taken the statistics away
     if (bounds := layer.renorm) is not None:
@@ -82,9 +85,15 @@ def _instance(layer: NormLayer, x: Tensor, activation: str | None, slope: float)
                 f"but got: {x.shape[axis]}."
             )
         warnings.warn(f"input's size at dim={axis} does not match num_features", stacklevel=2)
-    norm = Norm("instance", layer.eps, activation, slope, from_running=layer.track_running_stats and not layer.training)
+    norm = Norm(
+        "instance",
+        as_number(layer.eps),
+        activation,
+        slope,
+        from_running=layer.track_running_stats and not layer.training,
+    )
     call = Call(norm, x, weight, bias, running_mean=mean, running_var=variance)
-    call.updates, call.momentum = mean is not None and not norm.from_running, layer.momentum or 0.0
+    call.updates, call.momentum = mean is not None and not norm.from_running, as_number(layer.momentum or 0.0)
     # In PyTorch, and so in a converted layer, no batches are counted and momentum=None means no update.
     if call.updates and layer.momentum is None and CONVERSION not in layer.__dict__:
         call.counter, call.momentum = counter, None
@@ -92,17 +101,17 @@ def _instance(layer: NormLayer, x: Tensor, activation: str | None, slope: float)
 
 
 def _group(layer: NormLayer, x: Tensor, activation: str | None, slope: float) -> Call[Tensor]:
-    norm = Norm("group", layer.eps, activation, slope, groups=layer.num_groups)
+    norm = Norm("group", as_number(layer.eps), activation, slope, groups=operator.index(layer.num_groups))
     return Call(norm, x, *private.weight_and_bias(layer))
 
 
 def _layer(layer: NormLayer, x: Tensor, activation: str | None, slope: float) -> Call[Tensor]:
-    norm = Norm("layer", layer.eps, activation, slope, shape=tuple(layer.normalized_shape))
+    norm = Norm("layer", as_number(layer.eps), activation, slope, shape=tuple(layer.normalized_shape))
     return Call(norm, x, *private.weight_and_bias(layer))
 
 
 def _rms(layer: NormLayer, x: Tensor, activation: str | None, slope: float) -> Call[Tensor]:
-    eps = functional.default_rms_eps(x) if layer.eps is None else layer.eps
+    eps = functional.default_rms_eps(x) if layer.eps is None else as_number(layer.eps)
     norm = Norm("rms", eps, activation, slope, shape=tuple(layer.normalized_shape))
     return Call(norm, x, private.weight_and_bias(layer, has_bias=False)[0])
 

@@ -1,6 +1,6 @@
 """The checks made on a call before anything runs."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,6 +17,11 @@ NOT_QUANTIZABLE = "normkit's layers cannot be quantized; call normkit.torch.reve
 def real_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type of the arithmetic."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def as_number(setting: Any) -> Any:
+    """PyTorch takes a tensor in a number's place. A cache must not, as its value can change."""
+    return setting if type(setting) is float or not isinstance(setting, Tensor) else setting.item()
 
 
 def check_call(call: Call[Tensor]) -> None:

@@ -96,7 +96,10 @@ class Plan:
         """Not while activation checkpointing runs a batch for the second time."""
         if call.momentum is None or not 0 <= call.momentum <= 1:
             check_momentum(call)
-        return call.running_mean is not None and private.backward_pass_id() < 0
+        updates = call.running_mean is not None and private.backward_pass_id() < 0
+        if updates and call.counter is not None:
+            private.note_writes((call.counter,))  # the only sign that PyTorch's layer leaves of an update
+        return updates
 
     def forward(
         self, call: Call[Tensor], keeps: bool = True, in_place: bool = False
