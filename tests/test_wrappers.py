@@ -4,7 +4,9 @@ import copy
 import functools
 import inspect
 import io
+import logging
 import pickle
+import typing
 import warnings
 from types import MethodType
 
@@ -66,6 +68,78 @@ def test_classes_names_and_signatures_stay(options):
     assert repr(converted) == repr(original)
     for ours, theirs in zip(converted.modules(), original.modules(), strict=True):
         assert type(ours) is type(theirs) and inspect.signature(ours.forward) == inspect.signature(theirs.forward)
+
+
+class Optional(Block):
+    def forward(self, x: "torch.Tensor", labels=None, gain=1, *others, mask=None, **extras):
+        out = self.relu(self.bn(x))
+        return out * gain, labels, others, mask, extras
+
+
+def test_a_forward_reads_as_the_original_does():
+    (converted, original), x = pair(Optional()), images()
+
+    def read(forward):
+        code = forward.__code__
+        return code.co_varnames, code.co_argcount, inspect.getsource(forward), typing.get_type_hints(forward)
+
+    assert nk.explain(converted)[0].fused == "relu" and read(converted.forward) == read(original.forward)
+    compiled = torch.compile(converted, backend="eager", fullgraph=True)
+    for arguments, keywords in [((), {"x": x, "gain": 2}), ((x, None, 3, 4, 5), {"mask": 6, "out": 7}), ((x, 1), {})]:
+        for model in (converted, compiled):
+            torch.testing.assert_close(model(*arguments, **keywords), original(*arguments, **keywords))
+
+
+def test_a_class_patched_later_gets_the_arguments_as_they_were_given(monkeypatch):
+    model = nk.convert(Optional())
+    monkeypatch.setattr(Optional, "forward", lambda self, *arguments, **keywords: (arguments, keywords))
+    assert [model(), model(1, gain=None), model(*range(5))] == [((), {}), ((1,), {"gain": None}), ((*range(5),), {})]
+
+
+class Talking(Block):
+    def forward(self, x):
+        warnings.warn("old", DeprecationWarning, stacklevel=1)
+        logging.getLogger("model").warning("shape %s", x.shape)
+        return self.relu(self.bn(x))
+
+
+def test_warnings_and_log_records_name_the_model_s_own_lines(caplog, recwarn):
+    for model in pair(Talking()):
+        model(images())
+    assert len({(record.pathname, record.lineno, record.funcName) for record in caplog.records}) == 1
+    assert {warning.filename for warning in recwarn} == {__file__} and len(caplog.records) == 2
+
+
+class Doubling(Block):
+    def forward(self, x):
+        return self.relu(self.bn(x)) * 2
+
+
+def with_attributes_of(module, kind, shares):
+    other = kind.__new__(kind)
+    other.__dict__ = vars(module) if shares else dict(vars(module), _modules=dict(module.named_children()))
+    return other
+
+
+@pytest.mark.parametrize("shares", [False, True])
+@pytest.mark.parametrize("kind", [Block, Doubling])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_module_that_takes_another_s_attributes_runs_as_itself(kind, shares, hooked):
+    models, x = pair(Block()), images()
+    assert_same(*models, x, modes=[True] * 4)
+    others = [with_attributes_of(model, kind, shares) for model in models]
+    for other in others:
+        other.relu, other.other = nn.Tanh(), with_attributes_of(other.other, nn.BatchNorm2d, shares)
+        if hooked:
+            other.register_forward_pre_hook(lambda module, x: None)
+    for both in (others, models, others):
+        assert_same(*both, x, modes=[True, False] * 3)
+
+
+def test_a_module_that_borrows_a_forward_runs_the_lender():
+    (converted, original), borrower = pair(Block()), Doubling()
+    borrower.forward, x = converted.forward, images()
+    torch.testing.assert_close(borrower(x), original(x))
 
 
 @pytest.mark.parametrize("wrap", [wrap_as_a_hook_does, wrap_the_function, wrap_with_a_closure])

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from normkit import _moved
-from normkit.torch._compat import language, patches, private
+from normkit.torch._compat import patches, private
 from normkit.torch._convert import foreign, layers, wrappers
+from normkit.torch._convert.aliases import called_alias
 from normkit.torch._convert.conversion import (
     LOW_MEMORY,
     NOT_REPLAYED,
@@ -28,6 +29,7 @@ from normkit.torch._convert.conversion import (
 )
 from normkit.torch._convert.handwritten import foreign_version, handwritten_version
 from normkit.torch._convert.joining import JoiningScope
+from normkit.torch._convert.lookalike import lookalike
 from normkit.torch._convert.replay_cache import Replays
 from normkit.torch._convert.scope import Scope, run_in_turn
 from normkit.torch._convert.source import rewritten
@@ -131,10 +133,10 @@ def _decorated_version(function: Any, inner: Any) -> Version | None:
     if version is None:
         return None
 
-    def heart(self: Any, /, *arguments: Value, **keywords: Value) -> Value:
-        return _run_version(version, self, True, arguments, keywords)
+    def heart(module: Any, arguments: tuple[Value, ...], keywords: dict[str, Value]) -> Value:
+        return _run_version(version, module, True, arguments, keywords)
 
-    chain = wrappers.around(function, wrappers.disguised(heart, inner))
+    chain = wrappers.around(function, lookalike(inner, heart))
     return lambda self, scope, *arguments, **keywords: chain(self, *map(scope.settle, arguments), **keywords)
 
 
@@ -180,40 +182,38 @@ def _follow_class(module: nn.Module, conversion: Conversion) -> bool:
     return True
 
 
+@private.only_inlined(callees_too=False)
+def _run_forward(module: Any, arguments: tuple[Value, ...], keywords: dict[str, Value]) -> Value:
+    if not _in_dynamo() and (alias := called_alias(module, depth=2)) is not None:
+        module = _take_over(module, alias)
+    conversion = module.__dict__.get(CONVERSION)
+    if conversion and conversion.optional_as and arguments and conversion.is_spared(module, arguments[0]):
+        return type(module).forward(module, *arguments, **keywords)
+    if conversion is None or not conversion.stands_for(type(module).forward):
+        if conversion is None or _is_compiling() or not _follow_class(module, conversion):
+            return type(module).forward(module, *arguments, **keywords)
+        conversion = module.__dict__[CONVERSION]
+    if conversion.version is None:
+        if "x" in keywords:  # RMSNorm's name for it
+            return stock.forward(module, keywords.pop("x"), **keywords)
+        return stock.forward(module, *arguments, **keywords)
+    # Tracers and exporters record module calls, so they get the original code.
+    if private.recording():
+        return conversion.original(layers.view_of(module) if conversion.inherits else module, *arguments, **keywords)
+    skipped = interception.OF_NORMS if conversion.optional_as == "foreign norm" else interception.OF_BLOCKS
+    if skipped.are_intercepted():
+        if conversion.family is None:
+            return conversion.original(module, *arguments, **keywords)
+        return _run_version(conversion.version, module, False, arguments, keywords)  # its options must hold
+    if LOW_MEMORY in module.__dict__ and not _is_compiling() and recomputation.would_gain():
+        with recomputation.recomputing():
+            return _run_block(conversion, module, arguments, keywords)
+    return _run_block(conversion, module, arguments, keywords)
+
+
 @functools.lru_cache(maxsize=4096)
 def _forward_in_place_of(original: Any) -> FunctionType:
-    def forward(self: Any, /, *arguments: Value, **keywords: Value) -> Value:
-        conversion = self.__dict__.get(CONVERSION)
-        if conversion and conversion.optional_as and arguments and conversion.is_spared(self, arguments[0]):
-            return type(self).forward(self, *arguments, **keywords)
-        if conversion is None or not conversion.stands_for(type(self).forward):
-            if conversion is None or _is_compiling() or not _follow_class(self, conversion):
-                return type(self).forward(self, *arguments, **keywords)
-            conversion = self.__dict__[CONVERSION]
-        if conversion.version is None:
-            if "x" in keywords:  # RMSNorm's name for it
-                return stock.forward(self, keywords.pop("x"), **keywords)
-            return stock.forward(self, *arguments, **keywords)
-        # Tracers and exporters record module calls, so they get the original code.
-        if private.recording():
-            return original(layers.view_of(self) if conversion.inherits else self, *arguments, **keywords)
-        skipped = interception.OF_NORMS if conversion.optional_as == "foreign norm" else interception.OF_BLOCKS
-        if skipped.are_intercepted():
-            if conversion.family is None:
-                return original(self, *arguments, **keywords)
-            return _run_version(conversion.version, self, False, arguments, keywords)  # its options must hold
-        if LOW_MEMORY in self.__dict__ and not _is_compiling() and recomputation.would_gain():
-            with recomputation.recomputing():
-                return _run_block(conversion, self, arguments, keywords)
-        return _run_block(conversion, self, arguments, keywords)
-
-    # The compiler limits recompilations per code object, so each class gets its own.
-    own = FunctionType(forward.__code__.replace(), forward.__globals__, closure=forward.__closure__)
-    functools.update_wrapper(own, original)
-    # Without `__wrapped__`, or libraries that take their own wrappers off would take this off too.
-    own.__dict__.pop("__wrapped__")
-    own.__dict__["__signature__"] = language.signature_of(original)
-    return own
+    return lookalike(original, _run_forward)
 
 
 def method_names(kind: Any, methods: Iterable[object]) -> tuple[MethodName, ...]:
@@ -319,12 +319,16 @@ def _call(module: Any, /, *arguments: Value, **keywords: Value) -> Value:
 
 def _replicate(module: Any) -> nn.Module:
     """`DataParallel` copies attributes as they are, which would leave them bound to the first device's module."""
-    replica: nn.Module = getattr(type(module), private.REPLICATE)(module)
-    if (conversion := conversion_of(module)) is not None:
-        if has_our_forward(module):
-            del replica.__dict__["forward"]
-        _attach(replica, conversion)
-    return replica
+    return _take_over(module, getattr(type(module), private.REPLICATE)(module))
+
+
+def _take_over(module: nn.Module, copy: Any) -> nn.Module:
+    """Binds to a copy what it has of the module's, unless the two share one `__dict__`."""
+    if (conversion := conversion_of(module)) is not None and copy.__dict__ is not module.__dict__:
+        if has_our_forward(module) and copy.__dict__.get("forward") is module.forward:
+            del copy.__dict__["forward"]
+        _attach(copy, conversion)
+    return copy
 
 
 def _reduce(module: Any, protocol: int) -> Any:

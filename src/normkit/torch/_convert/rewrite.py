@@ -179,6 +179,9 @@ class _Rewriter(ast.NodeTransformer):
             case ast.AugAssign(ast.Name(name)) if name in self.variables:
                 settled = _assign(name, _scope("value", ast.Name(name, ast.Load())))
                 return [ast.copy_location(settled, node), self.generic_visit(node)]
+            case ast.Expr(ast.Call() as call):
+                # A warning or a log record must name the model's code as its place, not the scope's.
+                return ast.copy_location(ast.Expr(self.generic_visit(call)), node)  # type: ignore[arg-type]
             case ast.Try() | ast.TryStar() | ast.With():
                 return self.guarded(self.generic_visit(node), ast.Expr(_scope("context", ast.Constant(None))))  # type: ignore[arg-type]
         if isinstance(node, NESTED):

@@ -1,12 +1,9 @@
 """Puts another function at the heart of a chain of wrappers, which goes on doing all that it did."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from types import CellType, FunctionType, MethodType
 from typing import Any
-
-from normkit.torch._compat import language
 
 
 def _cells(function: FunctionType) -> list[Any]:
@@ -42,16 +39,3 @@ def around(wrapper: Any, heart: Callable[..., Any]) -> Any:
     copy.__kwdefaults__ = wrapper.__kwdefaults__
     functools.update_wrapper(copy, wrapper).__wrapped__ = new
     return copy
-
-
-def disguised(function: Callable[..., Any], like: FunctionType) -> FunctionType:
-    """With the other's parameters in its own code, as some wrappers read them from there."""
-    parameters = [
-        p.replace(annotation=p.empty, default=p.empty) for p in language.signature_of(like).parameters.values()
-    ]
-    passed = [f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else str(p) for p in parameters]
-    source = f"lambda {str(inspect.Signature(parameters))[1:-1]}: _normkit_function({', '.join(passed)})"
-    made: Any = eval(source, {"_normkit_function": function})
-    made.__defaults__, made.__kwdefaults__ = like.__defaults__, like.__kwdefaults__
-    del functools.update_wrapper(made, like).__wrapped__
-    return made
