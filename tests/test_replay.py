@@ -52,6 +52,10 @@ class Gate(nn.Module):
         return x * (weights.tanh() if self.sharp else weights.sigmoid())
 
 
+def activate(x, layer):
+    return layer(x)
+
+
 class Residual(nn.Module):
     skips = True
 
@@ -66,9 +70,9 @@ class Residual(nn.Module):
         out = self.bn(self.conv(self.gate(self.unit(x))))
         if self.extra is not None:
             out = self.extra(out)
-        if self.skips:
+        if self.skips and not getattr(self, "plain", False):
             out += self.other(self.side(x))
-        return F.hardtanh(self.act(out), 0, 4) * GAIN
+        return F.hardtanh(activate(out, self.act), 0, 4) * GAIN
 
 
 def _reorder(model):
@@ -93,6 +97,7 @@ CHANGES = {
     "a forward": lambda model: setattr(model.side, "forward", torch.sin),
     "a method": lambda model: setattr(model.gate, "weights", torch.cos),
     "a flag of the class, on the instance": lambda model: setattr(model, "skips", False),
+    "a flag that was absent": lambda model: setattr(model, "plain", True),
     "a flag inside": lambda model: setattr(model.gate, "sharp", True),
     "a child": lambda model: setattr(model, "act", nn.Tanh()),
     "a child that was None": lambda model: setattr(model, "extra", nn.Tanh()),
@@ -107,6 +112,8 @@ CHANGES = {
     "one layer's mode": lambda model: model.bn.train(not model.bn.training),
     "a frozen weight": lambda model: model.bn.weight.requires_grad_(False),
     "new parameters": lambda model: setattr(model.bn, "weight", nn.Parameter(model.bn.weight.flip(0))),
+    "a weight shadowed": lambda model: vars(model.bn).update(weight=model.bn.weight.detach() * 2),
+    "a bias shadowed": lambda model: vars(model.unit[1]).update(bias=model.bn.weight.detach() * 2),
     "no bias": lambda model: setattr(model.bn, "bias", None),
     "no statistics": lambda model: [setattr(model.bn, name, None) for name in ("running_mean", "running_var")],
     "shared statistics": _tie,
@@ -142,6 +149,8 @@ def test_changes_are_noticed(change, training, replays):
         lambda patch: patch.setattr(Gate, "weights", lambda self, x: x),
         lambda patch: patch.setattr(Gate.forward, "__code__", (lambda self, x: x * 2).__code__),
         lambda patch: patch.setattr(Gate.weights, "__code__", (lambda self, x: x * 2).__code__),
+        lambda patch: patch.setattr(activate, "__code__", (lambda x, layer: x * 2).__code__),
+        lambda patch: patch.setattr(nn.BatchNorm2d, "eps", property(lambda self: 0.5), raising=False),
         lambda patch: patch.setattr(nn.ReLU, "forward", lambda self, x: x.sin()),
         lambda patch: patch.setattr(nn.Conv2d, "__call__", lambda self, x: x.cos(), raising=False),
         lambda patch: patch.setattr(nn.ReLU, "_call_impl", lambda self, x: x.cos(), raising=False),

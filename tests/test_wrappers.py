@@ -218,6 +218,18 @@ def test_classes_patched_later_are_honoured(monkeypatch):
     assert_same(converted, original, images())
 
 
+class Positive(nn.BatchNorm2d):
+    def __getattr__(self, name):
+        value = super().__getattr__(name)
+        return value.exp() if name == "weight" and hasattr(self, "running_var") else value
+
+
+def test_a_class_that_computes_its_weight_is_left():
+    converted, original = pair(nn.Sequential(Positive(4), nn.BatchNorm2d(4)))
+    assert_same(converted, original, images())
+    assert "computes weight" in nk.explain(converted)[0].note
+
+
 def test_parametrizing_a_converted_layer():
     models = pair(Block())
     for model in models:

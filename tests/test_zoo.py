@@ -23,6 +23,7 @@ QUICK = {
     "bert",
     "wav2vec2_conformer",
 }
+MODES = (True, True, True, False, False, False)  # a block is recorded in its second call, and replayed in its third
 FUSABLE = {"relu", "relu6", "hardtanh", "leaky_relu", "silu", "gelu", "hardswish", "add"}
 
 
@@ -30,7 +31,7 @@ def assert_converts(original, batch):
     converted = nk.convert(copy.deepcopy(original))
     batch = tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, batch)
     arguments, keywords = ((), batch) if isinstance(batch, dict) else (batch, {})
-    assert_same(converted, original, *arguments, tolerance=1e-6, **keywords)
+    assert_same(converted, original, *arguments, tolerance=1e-6, modes=MODES, **keywords)
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in ZOO])

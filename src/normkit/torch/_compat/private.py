@@ -427,11 +427,14 @@ def convolves_as_usual(convolution: nn.Conv2d) -> bool:
 
 def weight_and_bias(layer: nn.Module, has_bias: bool = True) -> tuple[Any, Any]:
     """Without the microsecond that each attribute lookup costs, unless a wrapper has moved them."""
+    state = layer.__dict__
     try:
-        parameters = layer._parameters
-        return parameters["weight"], parameters["bias"] if has_bias else None
-    except (AttributeError, KeyError):
-        return layer.weight, getattr(layer, "bias", None) if has_bias else None
+        if "weight" not in state and "bias" not in state:
+            parameters = state["_parameters"]
+            return parameters["weight"], parameters["bias"] if has_bias else None
+    except KeyError:
+        pass
+    return layer.weight, getattr(layer, "bias", None) if has_bias else None
 
 
 type State = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
@@ -439,11 +442,14 @@ type State = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, T
 
 def state_for(layer: Any, x: Tensor) -> State:
     """A Batch or Instance norm's weight, bias, mean, variance and counter, once its class has checked x's rank."""
+    state = layer.__dict__
     try:
         layer._check_input_dim(x)
-        parameters, buffers = layer._parameters, layer._buffers
-        mean, variance, counter = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
-        return parameters["weight"], parameters["bias"], mean, variance, counter
+        if not ("weight" in state or "bias" in state or "running_mean" in state or "running_var" in state):
+            parameters, buffers = state["_parameters"], state["_buffers"]
+            mean, variance, counter = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+            return parameters["weight"], parameters["bias"], mean, variance, counter
     except (AttributeError, KeyError):
-        counter = getattr(layer, "num_batches_tracked", None)  # which only training needs
-        return layer.weight, layer.bias, layer.running_mean, layer.running_var, counter
+        pass
+    counter = getattr(layer, "num_batches_tracked", None)  # which only training needs
+    return layer.weight, layer.bias, layer.running_mean, layer.running_var, counter

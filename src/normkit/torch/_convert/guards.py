@@ -83,8 +83,13 @@ class Guards:
         self.add(getattr, kind, "__call__")
         self.add(getattr, kind, private.CALL)
         self.add(getattr, kind, "forward")
-        if isinstance(kind.forward, FunctionType):
-            self.add(getattr, kind.forward, "__code__")
+        self.on_code(kind.forward)
+
+    def on_code(self, value: object) -> None:
+        """A notebook's reloading gives a function new code."""
+        function = value.__func__ if type(value) is MethodType else value
+        if type(function) is FunctionType:
+            self.add(getattr, function, "__code__")
 
     def on_settings(self, module: nn.Module) -> bool:
         """False where one that a scope reads could change unseen, as a tensor or a class's attribute can."""
@@ -92,10 +97,16 @@ class Guards:
         settings = [name for name, value in state if is_constant(value) or type(value) is list or callable(value)]
         ours = () if family is None else (CONVERSION, "_renorm", *family.attributes)
         self.on_entries(module, [*(name for name in settings if not name.startswith("_") and name not in ours), *ours])
+        if family is not None:  # an entry in either may come to hide a tensor or a setting
+            self.add(len, module.__dict__)
+            self.on_class(type(module))
         for tensors in private.tensor_tables(module):
             for name in [name for name, tensor in tensors.items() if tensor is None]:
                 self.add(getattr, module, name)
         return known.SETTINGS.intersection(dir(module)).issubset(settings)
+
+    def on_class(self, kind: type) -> None:
+        self.add(len, self.class_entries.setdefault(kind, vars(kind)))
 
     def on_tensors(self, module: nn.Module) -> None:
         for tensors in private.tensor_tables(module):
@@ -104,6 +115,7 @@ class Guards:
     def on_globals(self, function: FunctionType) -> None:
         for name in function.__globals__.keys() & function.__code__.co_names:
             self.add(dict.get, function.__globals__, name)
+            self.on_code(function.__globals__[name])
 
     def on_attribute(self, owner: object, name: str, value: object) -> bool:
         """False where it cannot be guarded."""
@@ -115,11 +127,10 @@ class Guards:
         if isinstance(owner, nn.Module) and owner.__dict__.get(private.CHILDREN, {}).get(name, owner) is value:
             # One test for all its children, each of whose lookups would take as long.
             self.add(type, owner)
-            self.add(len, self.class_entries.setdefault(kind, vars(kind)))
+            self.on_class(kind)
             self.on_entries(owner, [private.CHILDREN])
             self.add(len, owner.__dict__)
         else:
-            self.add(getattr, owner, name)
-            if type(value) is MethodType and type(value.__func__) is FunctionType:
-                self.add(getattr, value.__func__, "__code__")
+            self.add(getattr if hasattr(owner, name) else hasattr, owner, name)  # the value may be a default
+            self.on_code(value)
         return True

@@ -9,7 +9,7 @@ from torch.nn.utils import parametrize
 
 from normkit._core import settings
 from normkit.torch._compat import language, patches, private
-from normkit.torch._convert import known
+from normkit.torch._convert import inert, known
 from normkit.torch._layers import STOCK_CLASSES, Layer
 from normkit.torch._modules import calls, half, stock
 from normkit.torch._modules.calls import BATCH_OPTIONS, Family, NormLayer, has_own_forward
@@ -48,6 +48,8 @@ def obstacle(module: nn.Module) -> str | None:
         return "it is parametrized; convert the model before parametrizing it"
     if family is None:
         return "its class has a forward of its own; call super().forward in it"
+    if computed := [name for name in private.named_tensors(module) if not inert.is_stored(module, name)]:
+        return f"its class computes {computed[0]} when it is read; do that in a forward that calls PyTorch's function"
     if clashes := sorted(family.attributes.keys() & dir(module)):
         return f"it has its own {clashes[0]}; rename that attribute"
     return bad_setting(module)
