@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 from torch import nn
 
+from normkit.torch._compat import private
+
 _BOUND = "__reduce_ex__"  # which, unlike a forward, no program lends to another module
 
 
@@ -16,6 +18,7 @@ def _references(module: object) -> int:
 _UNSHARED = _references(SimpleNamespace(**{_BOUND: object()}))
 
 
+@private.only_inlined(callees_too=True)
 def called_alias(module: nn.Module, depth: int) -> nn.Module | None:
     """Only the stack can tell. `depth` counts the calls from the function that asks up to PyTorch's."""
     if _references(module) == _UNSHARED:  # reading the stack costs three times as much

@@ -182,7 +182,6 @@ def _follow_class(module: nn.Module, conversion: Conversion) -> bool:
     return True
 
 
-@private.only_inlined(callees_too=False)
 def _run_forward(module: Any, arguments: tuple[Value, ...], keywords: dict[str, Value]) -> Value:
     if not _in_dynamo() and (alias := called_alias(module, depth=2)) is not None:
         module = _take_over(module, alias)
@@ -213,7 +212,8 @@ def _run_forward(module: Any, arguments: tuple[Value, ...], keywords: dict[str, 
 
 @functools.lru_cache(maxsize=4096)
 def _forward_in_place_of(original: Any) -> FunctionType:
-    return lookalike(original, _run_forward)
+    # The compiler limits recompilations per code object, so each class gets its own.
+    return lookalike(original, FunctionType(_run_forward.__code__.replace(), _run_forward.__globals__))
 
 
 def method_names(kind: Any, methods: Iterable[object]) -> tuple[MethodName, ...]:

@@ -47,7 +47,6 @@ def lookalike(original: Any, run: Run) -> FunctionType:
     names = (*("self",)[code.co_argcount :], *code.co_varnames)
     names += ("_arguments", "_keywords")[: max(parameters + 2 - len(names), 0)]
     made = _maker(parameters, len(names))(run, _Absent)
-    # Its own code object, as the compiler limits the recompilations of each.
     place = {name: getattr(code, name) for name in ("co_name", "co_qualname", "co_filename", "co_firstlineno")}
     own = made.__code__.replace(co_varnames=names, **place)
     function = FunctionType(own, getattr(original, "__globals__", {}), None, made.__defaults__, made.__closure__)
