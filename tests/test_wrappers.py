@@ -218,16 +218,47 @@ def test_classes_patched_later_are_honoured(monkeypatch):
     assert_same(converted, original, images())
 
 
-class Positive(nn.BatchNorm2d):
+class PositiveNorm(nn.BatchNorm2d):
     def __getattr__(self, name):
         value = super().__getattr__(name)
         return value.exp() if name == "weight" and hasattr(self, "running_var") else value
 
 
 def test_a_class_that_computes_its_weight_is_left():
-    converted, original = pair(nn.Sequential(Positive(4), nn.BatchNorm2d(4)))
+    converted, original = pair(nn.Sequential(PositiveNorm(4), nn.BatchNorm2d(4)))
     assert_same(converted, original, images())
     assert "computes weight" in nk.explain(converted)[0].note
+
+
+class Slotted(nn.BatchNorm2d):
+    __slots__ = ("gain",)
+
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+
+class Registered(Inheriting):
+    def __init_subclass__(cls, name):
+        super().__init_subclass__()
+
+
+def test_classes_with_slots_or_a_subclass_hook_keep_working():
+    models = pair(nn.Sequential(Slotted(4), Registered(4), nn.BatchNorm2d(4)))
+    for model in models:
+        model[0].gain = 2
+    assert_same(*models, images())
+
+
+def test_a_forward_that_was_kept_stays_the_function_that_it_was(monkeypatch):
+    (converted, original), x = pair(Block()), images()
+    wanted, kept = original(x), converted.forward
+    borrowing = type("Borrowing", (Block,), {"forward": kept.__func__})().double()
+    borrowing.load_state_dict(original.state_dict())
+    torch.testing.assert_close(borrowing(x), wanted)
+    wrap_with_a_closure(converted)
+    monkeypatch.setattr(Block, "forward", lambda self, x: kept(x) + 1)
+    torch.testing.assert_close(converted(x), wanted * 2)
+    torch.testing.assert_close(original(x), wanted + 1)
 
 
 def test_parametrizing_a_converted_layer():

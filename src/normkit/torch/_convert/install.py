@@ -1,7 +1,7 @@
 """Gives one module a forward of normkit's, as an attribute of that instance. Its class is not touched.
 
 Other libraries wrap, replace and unwrap that attribute, so nothing is read from it. The module's `Conversion` says
-what to run, and a forward is ours only by identity. One that outlives its conversion runs the class's own.
+what to run, and a forward is ours only by identity. One that outlives its conversion runs what it stood for.
 """
 
 import functools
@@ -182,38 +182,40 @@ def _follow_class(module: nn.Module, conversion: Conversion) -> bool:
     return True
 
 
-def _run_forward(module: Any, arguments: tuple[Value, ...], keywords: dict[str, Value]) -> Value:
-    if not _in_dynamo() and (alias := called_alias(module, depth=2)) is not None:
-        module = _take_over(module, alias)
-    conversion = module.__dict__.get(CONVERSION)
-    if conversion and conversion.optional_as and arguments and conversion.is_spared(module, arguments[0]):
-        return type(module).forward(module, *arguments, **keywords)
-    if conversion is None or not conversion.stands_for(type(module).forward):
-        if conversion is None or _is_compiling() or not _follow_class(module, conversion):
-            return type(module).forward(module, *arguments, **keywords)
-        conversion = module.__dict__[CONVERSION]
-    if conversion.version is None:
-        if "x" in keywords:  # RMSNorm's name for it
-            return stock.forward(module, keywords.pop("x"), **keywords)
-        return stock.forward(module, *arguments, **keywords)
-    # Tracers and exporters record module calls, so they get the original code.
-    if private.recording():
-        return conversion.original(layers.view_of(module) if conversion.inherits else module, *arguments, **keywords)
-    skipped = interception.OF_NORMS if conversion.optional_as == "foreign norm" else interception.OF_BLOCKS
-    if skipped.are_intercepted():
-        if conversion.family is None:
-            return conversion.original(module, *arguments, **keywords)
-        return _run_version(conversion.version, module, False, arguments, keywords)  # its options must hold
-    if LOW_MEMORY in module.__dict__ and not _is_compiling() and recomputation.would_gain():
-        with recomputation.recomputing():
-            return _run_block(conversion, module, arguments, keywords)
-    return _run_block(conversion, module, arguments, keywords)
-
-
 @functools.lru_cache(maxsize=4096)
 def _forward_in_place_of(original: Any) -> FunctionType:
+    def run(module: Any, arguments: tuple[Value, ...], keywords: dict[str, Value]) -> Value:
+        if not _in_dynamo() and (alias := called_alias(module, depth=2)) is not None:
+            module = _take_over(module, alias)
+        conversion = module.__dict__.get(CONVERSION)
+        if conversion and conversion.optional_as and arguments and conversion.is_spared(module, arguments[0]):
+            return type(module).forward(module, *arguments, **keywords)
+        if conversion is None or not conversion.stands_for(type(module).forward):
+            if conversion is None or _is_compiling() or not _follow_class(module, conversion):
+                # Whoever kept a plain module's forward would still have the function that it was then.
+                is_looked_up = getattr(module.__dict__.get("forward"), "__func__", None) is forward
+                return (type(module).forward if is_looked_up else original)(module, *arguments, **keywords)
+            conversion = module.__dict__[CONVERSION]
+        if conversion.version is None:
+            if "x" in keywords:  # RMSNorm's name for it
+                return stock.forward(module, keywords.pop("x"), **keywords)
+            return stock.forward(module, *arguments, **keywords)
+        # Tracers and exporters record module calls, so they get the original code.
+        if private.recording():
+            return original(layers.view_of(module) if conversion.inherits else module, *arguments, **keywords)
+        skipped = interception.OF_NORMS if conversion.optional_as == "foreign norm" else interception.OF_BLOCKS
+        if skipped.are_intercepted():
+            if conversion.family is None:
+                return original(module, *arguments, **keywords)
+            return _run_version(conversion.version, module, False, arguments, keywords)  # its options must hold
+        if LOW_MEMORY in module.__dict__ and not _is_compiling() and recomputation.would_gain():
+            with recomputation.recomputing():
+                return _run_block(conversion, module, arguments, keywords)
+        return _run_block(conversion, module, arguments, keywords)
+
     # The compiler limits recompilations per code object, so each class gets its own.
-    return lookalike(original, FunctionType(_run_forward.__code__.replace(), _run_forward.__globals__))
+    forward = lookalike(original, FunctionType(run.__code__.replace(), run.__globals__, closure=run.__closure__))
+    return forward
 
 
 def method_names(kind: Any, methods: Iterable[object]) -> tuple[MethodName, ...]:

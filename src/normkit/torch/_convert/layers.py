@@ -1,7 +1,7 @@
 """Which of PyTorch's norm layers `convert` can take, and the attributes that it gives them."""
 
 import functools
-from typing import Any
+from typing import Any, Generic
 
 import torch
 from torch import nn
@@ -48,6 +48,8 @@ def obstacle(module: nn.Module) -> str | None:
         return "it is parametrized; convert the model before parametrizing it"
     if family is None:
         return "its class has a forward of its own; call super().forward in it"
+    if calls_inherited_forward(kind) and not _has_view(kind):
+        return "its class has __slots__ or an __init_subclass__, beside a forward of its own"
     if computed := [name for name in private.named_tensors(module) if not inert.is_stored(module, name)]:
         return f"its class computes {computed[0]} when it is read; do that in a forward that calls PyTorch's function"
     if clashes := sorted(family.attributes.keys() & dir(module)):
@@ -75,6 +77,12 @@ def set_options(layer: NormLayer, sync: bool, options: dict[str, object]) -> Non
     if calls.kind_of(layer) == "batch":
         for name, value in (options | ({"_synchronized": True} if sync else {})).items():
             setattr(layer, name, value)
+
+
+def _has_view(kind: type) -> bool:
+    """A view is of a subclass, and shares only the `__dict__`."""
+    own = [vars(base) for base in kind.__mro__ if base not in (*nn.Module.__mro__, Generic)]
+    return not any(entries.get("__slots__") or "__init_subclass__" in entries for entries in own)
 
 
 @functools.cache
