@@ -80,9 +80,9 @@ class Guards:
         kind: Any = type(module)
         self.add(type, module)
         self.on_entries(module, ("forward", *private.STATE_OF_A_CALL))
-        self.add(getattr, kind, "__call__")
-        self.add(getattr, kind, private.CALL)
-        self.add(getattr, kind, "forward")
+        for name in ("__call__", private.CALL, "forward"):
+            if hasattr(kind, name):
+                self.add(getattr, kind, name)
         self.on_code(kind.forward)
 
     def on_code(self, value: object) -> None:

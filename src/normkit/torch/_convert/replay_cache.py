@@ -34,17 +34,8 @@ class Replays:
             return NOT_REPLAYED
         kind = type(x)
         like = x if kind is Tensor else x.x
-        # A copy of the module's attributes shares these replays.
-        key = (
-            id(module),
-            like.numel(),
-            kind,
-            module.training,
-            _grad_enabled(),
-            _threads(),
-            _active.saver is None,
-            outer is None,
-        )
+        modes = module.training, _grad_enabled(), _threads(), _active.saver is None, outer is None
+        key = (id(module), like.numel(), kind, modes)  # a copy of the module's attributes shares these replays
         found = self.known.get(key, 1)
         if isinstance(found, Replay):
             if not found.is_stale and found.guards.hold():

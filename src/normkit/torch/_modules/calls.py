@@ -85,13 +85,8 @@ def _instance(layer: NormLayer, x: Tensor, activation: str | None, slope: float)
                 f"but got: {x.shape[axis]}."
             )
         warnings.warn(f"input's size at dim={axis} does not match num_features", stacklevel=2)
-    norm = Norm(
-        "instance",
-        as_number(layer.eps),
-        activation,
-        slope,
-        from_running=layer.track_running_stats and not layer.training,
-    )
+    from_running = layer.track_running_stats and not layer.training
+    norm = Norm("instance", as_number(layer.eps), activation, slope, from_running=from_running)
     call = Call(norm, x, weight, bias, running_mean=mean, running_var=variance)
     call.updates, call.momentum = mean is not None and not norm.from_running, as_number(layer.momentum or 0.0)
     # In PyTorch, and so in a converted layer, no batches are counted and momentum=None means no update.
