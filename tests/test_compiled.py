@@ -123,7 +123,6 @@ class Breaks(nn.Module):
 
 
 @pytest.mark.filterwarnings("error:Dynamo")
-@pytest.mark.filterwarnings("error:Dynamo does not know")
 def test_a_graph_break_costs_only_the_fusions_of_the_blocks_around_it(taken):
     def note(graph, inputs):
         calls.update(str(node.target) for node in graph.graph.nodes)

@@ -44,7 +44,7 @@ class Reach:
         strings = {value for code in codes for value in code.co_consts if type(value) is str}
         self.names |= names
         self.strings |= strings
-        self.guards.add(getattr, function, "__code__")
+        self.guards.on_code(function)
         wanted = frozenset(names | strings)
         for entries in (function.__globals__, *self.classes):
             self.look_up(entries, wanted, depth - 1)
