@@ -8,7 +8,7 @@ import joint
 import pytest
 import torch
 from joint import Tail, last, outcome
-from models import assert_all_near, images, pair, randomized
+from models import Block, assert_all_near, images, pair, randomized
 from observing import differences, observe
 from programs import Homemade, StraightWriter, mismatches, straight_program
 from torch import nn
@@ -135,14 +135,54 @@ def test_a_graph_break_costs_only_the_fusions_of_the_blocks_around_it(taken):
     assert (calls["normkit.covariance.default"], calls["normkit.forward"]) == (1, 5)
 
 
+def differences_when_compiled(converted, original, x, with_gradients=True):
+    torch.compiler.reset()
+    actual = observe(torch.compile(converted, fullgraph=True, backend="eager"), x, with_gradients)
+    actual = {str(name).replace("_orig_mod.", ""): value for name, value in actual.items()}
+    return differences(observe(original, x, with_gradients), actual)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * 2
+
+
+class Idioms(Block):
+    def forward(self, x):
+        def halved(t):
+            return t / 2
+
+        y = self.relu(self.bn(x))
+        parts, view = [], y.view
+        parts.append(view(y.size(0), -1).type_as(x).view_as(x))
+        parts += [Doubled.apply(self.other(x)), torch.ops.aten.relu(y), torch.add(y, x), halved(self.conv(x))]
+        return sum(parts) + getattr(y, "mean" if self.training else "amax")(0)
+
+
+class InheritingBlock(Idioms):
+    def forward(self, x):
+        return self.relu(self.other(super().forward(x)))
+
+
+class InheritingNorm(nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x.clone()).type(x.dtype).relu()
+
+
+@pytest.mark.parametrize("make", [Idioms, InheritingBlock, lambda: InheritingNorm(4)])
+@pytest.mark.parametrize("training", [True, False])
+def test_what_compiles_to_one_graph_still_does(make, training):
+    assert differences_when_compiled(*[model.train(training) for model in pair(make())], images(), training) == []
+
+
 def check_programs(seeds, folder):
     for seed in seeds:
-        torch.compiler.reset()
-        converted, original, x = straight_program(seed, folder, StraightWriter)
-        actual = observe(torch.compile(converted, fullgraph=True, backend="eager"), x, with_gradients=True)
-        wanted = observe(original, x, with_gradients=True)
-        actual = {str(name).replace("_orig_mod.", ""): value for name, value in actual.items()}
-        assert differences(wanted, actual) == [], seed
+        assert differences_when_compiled(*straight_program(seed, folder, StraightWriter)) == [], seed
 
 
 def test_programs(taken, tmp_path):

@@ -218,6 +218,87 @@ def test_classes_patched_later_are_honoured(monkeypatch):
     assert_same(converted, original, images())
 
 
+def passing_on(function):
+    return functools.wraps(function)(lambda *arguments, **keywords: function(*arguments, **keywords))
+
+
+def scaled(x, activation, gain=1, *, shift=0):
+    return activation(x) * gain + shift
+
+
+class Scaled(Block):
+    def forward(self, x, gain=1, *, shift=0):
+        return self.relu(self.bn(x)) * gain + shift
+
+
+class ScaledWithDecorator(Block):
+    @passing_on
+    def forward(self, x, gain=1, *, shift=0):
+        return self.relu(self.bn(x)) * gain + shift
+
+
+class ScaledInMethod(Block):
+    def forward(self, x):
+        return self.inner(x)
+
+    def inner(self, x, gain=1, *, shift=0):
+        return self.relu(self.bn(x)) * gain + shift
+
+
+class ScaledInFunction(Block):
+    def forward(self, x):
+        return scaled(self.bn(x), self.relu)
+
+
+def reloaded(first, second, gain=1, *, shift=0):
+    return (first if isinstance(first, torch.Tensor) else second).sin()
+
+
+SCALING = {
+    Scaled: Scaled.forward,
+    ScaledWithDecorator: ScaledWithDecorator.forward.__wrapped__,
+    ScaledInMethod: ScaledInMethod.inner,
+    ScaledInFunction: scaled,
+}
+EDITS = {
+    "code": lambda patch, f: patch.setattr(f, "__code__", reloaded.__code__),
+    "defaults": lambda patch, f: patch.setattr(f, "__defaults__", (3,)),
+    "keyword defaults": lambda patch, f: patch.setattr(f, "__kwdefaults__", {"shift": 3}),
+    "one keyword default": lambda patch, f: patch.setitem(f.__kwdefaults__, "shift", 3),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("kind", SCALING)
+def test_a_function_that_is_changed_in_place_is_followed(kind, edit, monkeypatch):
+    models, x = pair(nn.Sequential(kind(), nn.BatchNorm2d(4))), images()
+    assert_same(*models, x, modes=[True] * 4)
+    EDITS[edit](monkeypatch, SCALING[kind])
+    assert_same(*models, x, modes=[True] * 4)
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_function_that_is_changed_in_place_is_compiled_again(edit, monkeypatch):
+    (converted, original), x = pair(ScaledInMethod()), images()
+    torch.compiler.reset()
+    compiled = torch.compile(converted, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), original(x))
+    EDITS[edit](monkeypatch, ScaledInMethod.inner)
+    torch.testing.assert_close(compiled(x), original(x))
+
+
+class ScaledNorm(nn.BatchNorm2d):
+    def forward(self, x, gain=1):
+        return super().forward(x) * gain
+
+
+def test_options_outlast_a_change_of_the_forward(monkeypatch):
+    layer, x = nk.convert(ScaledNorm(4).double(), ghost_size=2), images(4, 4, 3, 3)
+    before = layer(x)
+    monkeypatch.setattr(ScaledNorm.forward, "__defaults__", (3,))
+    torch.testing.assert_close(layer(x), before * 3)
+
+
 class PositiveNorm(nn.BatchNorm2d):
     def __getattr__(self, name):
         value = super().__getattr__(name)

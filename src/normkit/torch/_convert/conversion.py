@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from normkit._backends.cpu import tuning
 from normkit.torch._compat import private
+from normkit.torch._convert.editions import Edition
 from normkit.torch._modules.calls import CONVERSION, Family
 
 LOW_MEMORY = "_normkit_low_memory"  # marks a block in which the outputs of norms are recomputed
@@ -35,13 +36,16 @@ class Conversion:
     family: Family | None  # of a layer that is one of PyTorch's
     inherits: bool  # a layer's own forward calls PyTorch's
     optional_as: str | None  # a key of `tuning.INFERENCE_FROM`, where the class's forward computes the same
-
-    def __post_init__(self) -> None:
-        self.code = getattr(self.original, "__code__", None)
+    editions: list[Edition]  # of the functions that the versions were made from
 
     def stands_for(self, forward: Any) -> bool:
-        """A class can be patched later, and a notebook's reloading swaps a function's code."""
-        return forward is self.original and getattr(forward, "__code__", None) is self.code
+        """A class can be patched later, and so can its functions."""
+        if forward is not self.original:
+            return False
+        for edition in self.editions:  # noqa: SIM110
+            if not edition.is_current():
+                return False
+        return True
 
     def is_spared(self, module: nn.Module, x: object) -> bool:
         """Whether the class's own forward runs, as inference this small would lose more in Python than it gains."""

@@ -196,6 +196,10 @@ class Deferring:
             self.flush()
         return getattr(owner, name)
 
+    def callee(self, method: Value) -> Value:
+        """Of `super()` or of an autograd function, looked up without the scope."""
+        return method
+
     def item(self, owner: Value, index: Value) -> Value:
         if self.deferred and not inert.only_indexes(owner, index):
             self.flush()

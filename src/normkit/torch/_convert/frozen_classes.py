@@ -2,7 +2,7 @@
 
 import dis
 import functools
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,9 +23,8 @@ _FIXED_EPS = 1e-5  # DETR's, written into its forward
 
 
 @functools.cache
-def _is_the_formula(forward: Any) -> bool:
+def _is_the_formula(forward: Any, code: CodeType | None) -> bool:
     """Straight-line arithmetic that equals the formula at random points is the formula."""
-    code = getattr(forward, "__code__", None)
     if (
         code is None
         or code.co_argcount != 2
@@ -53,7 +52,9 @@ def _is_the_formula(forward: Any) -> bool:
 
 
 def is_frozen_class(kind: Any) -> bool:
-    return not issubclass(kind, torch.jit.ScriptModule) and _is_the_formula(kind.forward)
+    if issubclass(kind, torch.jit.ScriptModule):
+        return False
+    return _is_the_formula(kind.forward, getattr(kind.forward, "__code__", None))
 
 
 def has_activation(kind: Any) -> bool:

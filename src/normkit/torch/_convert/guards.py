@@ -86,10 +86,12 @@ class Guards:
         self.on_code(kind.forward)
 
     def on_code(self, value: object) -> None:
-        """A notebook's reloading gives a function new code."""
+        """A patch, or a notebook's reloading, changes a function in place."""
         function = value.__func__ if type(value) is MethodType else value
         if type(function) is FunctionType:
-            self.add(getattr, function, "__code__")
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                if getattr(function, name):  # a call that needed no default needs none later
+                    self.add(getattr, function, name)
 
     def on_settings(self, module: nn.Module) -> bool:
         """False where one that a scope reads could change unseen, as a tensor or a class's attribute can."""

@@ -6,6 +6,7 @@ what to run, and a forward is ours only by identity. One that outlives its conve
 
 import functools
 import inspect
+import itertools
 from collections.abc import Iterable
 from types import FunctionType, MethodType
 from typing import Any
@@ -15,8 +16,9 @@ from torch import Tensor, nn
 
 from normkit import _moved
 from normkit.torch._compat import patches, private
-from normkit.torch._convert import foreign, layers, wrappers
+from normkit.torch._convert import editions, foreign, layers, wrappers
 from normkit.torch._convert.aliases import called_alias
+from normkit.torch._convert.compiling import CompiledScope
 from normkit.torch._convert.conversion import (
     LOW_MEMORY,
     NOT_REPLAYED,
@@ -102,7 +104,7 @@ def _optional_as(kind: Any, family: Family | None, is_layer: bool) -> str | None
 @private.only_inlined(callees_too=True)
 def _run_version(version: Version, module: nn.Module, fuses: bool, arguments: Value, keywords: Value) -> Value:
     if _is_compiling():
-        scope = TracedScope(module, fuses) if _grad_enabled() else Scope(module, fuses, eager=False)
+        scope: Scope = (TracedScope if _grad_enabled() else CompiledScope)(module, fuses)
         return scope.settle(version(module, scope, *arguments, **keywords))
     scope = (JoiningScope if _grad_enabled() else Scope)(module, fuses)
     try:
@@ -143,7 +145,7 @@ def _decorated_version(function: Any, inner: Any) -> Version | None:
 def _rewritten_version(function: Any) -> Version | None:
     if (inner := wrappers.innermost(function)) is not function:
         return _decorated_version(function, inner)
-    version = rewritten(function, known_code=getattr(function, "__code__", None))
+    version = rewritten(function)
     if isinstance(version, str):
         return None
     if version.takes_deferred:
@@ -172,11 +174,11 @@ def _version_of_forward(kind: Any, family: Family | None, is_layer: bool) -> Ver
 
 
 def _follow_class(module: nn.Module, conversion: Conversion) -> bool:
-    """Sharding gives a module a subclass, whose base may wrap the forward once more."""
+    """Sharding gives a module a subclass, whose base may wrap the forward once more. Reloading gives it new code."""
     forward: Any = type(module).forward
     if conversion.family is not None and layers.family_for(type(module)) is None:
         return False
-    if forward is conversion.original or wrappers.innermost(forward) is not wrappers.innermost(conversion.original):
+    if wrappers.innermost(forward) is not wrappers.innermost(conversion.original):
         return False
     install(module, method_names(type(module), conversion.methods), conversion.fuses, conversion.is_layer)
     return True
@@ -229,11 +231,13 @@ def method_names(kind: Any, methods: Iterable[object]) -> tuple[MethodName, ...]
     )
 
 
+def _functions_in(*methods: object) -> list[FunctionType]:
+    return [f for method in methods for f in wrappers.chain_of(method) if isinstance(f, FunctionType)]
+
+
 @functools.lru_cache(maxsize=4096)
-def _conversion(kind: Any, code: object, names: tuple[MethodName, ...], fuses: bool, is_layer: bool) -> Conversion:
-    """`code` is that of the class's forward, which may have changed since."""
+def _conversion(kind: Any, methods: tuple[object, ...], edition: object, fuses: bool, is_layer: bool) -> Conversion:
     original, family = kind.forward, layers.family_for(kind) if is_layer else None
-    methods = [vars(base).get(name) for base in kind.__mro__ for owner, name in names if base.__qualname__ == owner]
     version = _version_of_forward(kind, family, is_layer)
     return Conversion(
         original=original,
@@ -245,6 +249,7 @@ def _conversion(kind: Any, code: object, names: tuple[MethodName, ...], fuses: b
         family=family,
         inherits=family is not None and layers.calls_inherited_forward(kind),
         optional_as=_optional_as(kind, family, is_layer),
+        editions=list(map(editions.Edition, _functions_in(original, *methods))),
     )
 
 
@@ -282,7 +287,10 @@ def install(module: nn.Module, names: Iterable[MethodName] = (), fuses: bool = T
     normkit computes the norm of a module that `is_layer`. Any other only fuses what its forward calls.
     """
     kind: Any = type(module)
-    conversion = _conversion(kind, getattr(kind.forward, "__code__", None), tuple(names), fuses, is_layer)
+    named = itertools.product(kind.__mro__, names)
+    methods = tuple([vars(base).get(name) for base, (owner, name) in named if base.__qualname__ == owner])
+    edition = tuple([(function, editions.key_of(function)) for function in _functions_in(kind.forward, *methods)])
+    conversion = _conversion(kind, methods, edition, fuses, is_layer)
     if conversion.version is not None or conversion.family is not None:
         _attach(module, conversion)
 

@@ -30,6 +30,7 @@ NORM_FUNCTIONS: dict[object, tuple[Callable[..., torch.Tensor], Kind]] = {
     F.group_norm: (functional.group_norm, "group"),
     F.rms_norm: (functional.rms_norm, "rms"),
 }
+FUNCTION_NAMES = [getattr(function, "__name__", "") for function in (*_FUNCTIONS, *NORM_FUNCTIONS)]
 _KEYWORDS = {"inplace", "negative_slope", "approximate", "alpha", "weight"}
 
 
@@ -54,10 +55,13 @@ def _path(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
+def _written_as(function: object) -> str:
+    return f"{language.home_of(function)}.{getattr(getattr(function, '__code__', None), 'co_qualname', '')}"
+
+
 @functools.lru_cache(maxsize=1024)
 def _was_written_for(kind: type, forward: Any) -> bool:
-    where = language.home_of(forward), getattr(getattr(forward, "__code__", None), "co_qualname", None)
-    return any(where == (base.__module__, f"{base.__qualname__}.forward") for base in kind.__mro__)
+    return _written_as(forward) in [f"{base.__module__}.{base.__qualname__}.forward" for base in kind.__mro__]
 
 
 @private.constant_when_compiled
@@ -114,13 +118,11 @@ NORM_THEN_ACTIVATION = "timm.layers.norm_act.BatchNormAct2d"
 
 def module_activation(module: Any) -> Activation | None:
     kind = type(module)
-    if not _is_unpatched(kind, kind.forward):
+    path = None if kind in _OWN_MODULES else _path(kind)
+    if not (path in (None, _CALLS_ITS_FUNCTION) or path in _EQUAL_MODULES) or not _is_unpatched(kind, kind.forward):
         return None
-    if kind not in _OWN_MODULES:
-        path = _path(kind)
-        if path == _CALLS_ITS_FUNCTION:
-            return function_activation(module.act, (), {})
-        return Activation(_EQUAL_MODULES[path]) if path in _EQUAL_MODULES else None
+    if path is not None:
+        return Activation(_EQUAL_MODULES[path]) if path in _EQUAL_MODULES else function_activation(module.act, (), {})
     if kind is nn.ReLU6 and (module.min_val, module.max_val) != (0, 6):
         return None
     if kind in _WITHOUT_SETTINGS:
@@ -140,7 +142,6 @@ def is_identity(module: nn.Module) -> bool:
     return is_idle and _is_unpatched(kind, kind.forward)
 
 
-def applies_activation(kind: type) -> bool:
+def applies_activation(kind: Any) -> bool:
     """Whether the class's forward is that of timm's BatchNorm + dropout + activation."""
-    forward = kind.forward  # type: ignore[attr-defined]
-    return f"{language.home_of(forward)}.{getattr(forward, '__qualname__', '')}" == f"{NORM_THEN_ACTIVATION}.forward"
+    return _written_as(kind.forward) == f"{NORM_THEN_ACTIVATION}.forward"

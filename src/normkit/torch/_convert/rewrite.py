@@ -52,6 +52,14 @@ def _assigned(statement: ast.stmt) -> str | None:
     return None
 
 
+def _stays_as_written(node: ast.expr) -> bool:
+    """The compiler can follow these lookups in no other form."""
+    match node:
+        case ast.Attribute(ast.Call(ast.Name("super"))) | ast.Attribute(_, "apply"):
+            return True
+    return False
+
+
 def _only_names(target: ast.expr) -> bool:
     return isinstance(target, ast.Tuple) and all(isinstance(part, ast.Name) for part in target.elts)
 
@@ -90,7 +98,8 @@ class _Rewriter(ast.NodeTransformer):
                 return None
             case ast.Call(function, [first, *rest], keywords) if not isinstance(first, ast.Starred):
                 named = [ast.keyword(k.arg, (self.real if k.arg else self.container)(k.value)) for k in keywords]
-                step = _scope("call", self.real(function), self.deferred(first), *map(self.real, rest), keywords=named)
+                callee = _scope("callee", self.real(function)) if _stays_as_written(function) else self.real(function)
+                step = _scope("call", callee, self.deferred(first), *map(self.real, rest), keywords=named)
             case _:
                 return None
         return ast.copy_location(step, node)
@@ -123,8 +132,8 @@ class _Rewriter(ast.NodeTransformer):
         match node:
             case ast.Constant() | ast.Name():
                 return self.visit(node)
-            case ast.Call(ast.Name("super"), [] | [ast.Name(), ast.Name()], []):
-                return node
+            case ast.Attribute() if _stays_as_written(node):
+                return None
             case ast.Compare(ast.Name(), [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
                 return node
             case ast.Starred(value):

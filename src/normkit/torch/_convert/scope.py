@@ -32,7 +32,6 @@ from normkit.torch._run import recomputation
 
 _Module, _ITERATE, _READERS = nn.Module, nn.Sequential.__iter__, known.READERS
 _PLAIN_LAYERS = frozenset((*STOCK_CLASSES, *STOCK_CLASSES.values()))
-_LAYER_FORWARDS = (Layer.forward, RMSNorm.forward)
 _active = recomputation.active
 
 
@@ -171,7 +170,7 @@ class Scope(Deferring):
     # Calls
 
     def call(self, function: Value, x: Value, /, *arguments: Value, **keywords: Value) -> Value:
-        kind, alone = type(function), not (arguments or keywords)
+        kind, alone = type(function), len(arguments) + len(keywords) == 0
         if issubclass(kind, _Module):
             if self.defers and self.is_plain_call(function):
                 if alone and "forward" not in function.__dict__:
@@ -256,7 +255,7 @@ class Scope(Deferring):
         kind = type(module)
         if CONVERSION in module.__dict__ and restore_forward(module):
             return self.call(module, x)
-        if kind.forward in _LAYER_FORWARDS:
+        if kind.forward is Layer.forward or kind.forward is RMSNorm.forward:
             return self.defer_layer(module, module.forward, x)
         if kind.forward is known.SEQUENTIAL_FORWARD:
             return self.enter(module, run_in_turn, x, (), {})

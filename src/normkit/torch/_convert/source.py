@@ -10,6 +10,7 @@ import warnings
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from normkit.torch._convert import editions
 from normkit.torch._convert.conversion import Version
 from normkit.torch._convert.rewrite import obstacle, rewrite
 
@@ -56,11 +57,15 @@ def _parse(code: CodeType) -> ast.stmt:
     return tree
 
 
-@functools.lru_cache(maxsize=4096)
-def rewritten(function: Any, is_method: bool = True, known_code: object = None) -> Rewritten | str:
-    """The version, or why there is none. `known_code` tells the cache when a function has been given another."""
+def rewritten(function: Any, is_method: bool = True) -> Rewritten | str:
+    """The version, or why there is none."""
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
         return "it is not plain Python, or has a decorator that hides what it wraps"
+    return _rewritten(function, is_method, editions.key_of(function))
+
+
+@functools.lru_cache(maxsize=4096)
+def _rewritten(function: FunctionType, is_method: bool, edition: object) -> Rewritten | str:
     # Python gave these when it first compiled the file.
     with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
         return _from_source(function, is_method)
@@ -92,5 +97,5 @@ def version_of_function(function: Any, is_method: bool = False) -> Version | Non
     """For a helper of the model's own, such as DiT's `modulate`."""
     if not isinstance(function, FunctionType) or str(function.__module__).startswith(("torch.", "normkit.")):
         return None
-    version = rewritten(function, is_method=is_method, known_code=function.__code__)
+    version = rewritten(function, is_method)
     return version.function if isinstance(version, Rewritten) and version.takes_deferred else None

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from normkit._core.layout import dense_strides
 from normkit.torch._convert import known
+from normkit.torch._convert.compiling import CompiledScope
 from normkit.torch._convert.conversion import Value
 from normkit.torch._convert.deferring import Deferred
 from normkit.torch._convert.joining import JoiningScope
@@ -60,9 +61,9 @@ def _can_hide(x: Value) -> bool:
     )
 
 
-class TracedScope(JoiningScope):
+class TracedScope(CompiledScope, JoiningScope):
     def __init__(self, owner: nn.Module, defers: bool) -> None:
-        super().__init__(owner, defers, eager=False)
+        super().__init__(owner, defers)
         self.recomputed: list[Value] = []  # of which a transposed copy would be saved
 
     def compute(self, deferred: Deferred) -> Value:
@@ -101,7 +102,7 @@ class TracedScope(JoiningScope):
         return value
 
     def attribute(self, owner: Value, name: str) -> Value:
-        return super().attribute(self.value(owner) if type(owner) is Transposed else owner, name)
+        return super().attribute(self.value(owner) if isinstance(owner, Transposed) else owner, name)
 
     # Steps that give channels first for channels first
 

@@ -22,9 +22,14 @@ def _wrapped_by(wrapper: object) -> Any:
     return named[0] if len(named) == 1 and wrapper.__name__ != "forward" else None
 
 
-def innermost(function: Any) -> Any:
+def chain_of(function: Any) -> list[Any]:
+    """It, and all that it wraps."""
     inner = _wrapped_by(function)
-    return function if inner is None else innermost(inner)
+    return [function] if inner is None else [function, *chain_of(inner)]
+
+
+def innermost(function: Any) -> Any:
+    return chain_of(function)[-1]
 
 
 def around(wrapper: Any, heart: Callable[..., Any]) -> Any:
