@@ -180,6 +180,33 @@ def test_what_compiles_to_one_graph_still_does(make, training):
     assert differences_when_compiled(*[model.train(training) for model in pair(make())], images(), training) == []
 
 
+class Selecting(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x):
+        chosen = x[x[:, 0] > x[:, 0].mean()]
+        return self.norm(chosen + chosen).relu()
+
+
+@pytest.mark.parametrize("home", [nn, nk])
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm", "GroupNorm"])
+def test_a_batch_whose_size_depends_on_data(home, name):
+    arguments = (2, 8) if name == "GroupNorm" else (8,)
+    ours, original = [Selecting(getattr(owner, name)(*arguments)).double() for owner in (home, nn)]
+    assert differences_when_compiled(nk.convert(ours), original, images(9, 8)) == []
+
+
+def test_dynamic_sizes_that_the_model_fixes():
+    class Fixed(Block):
+        def forward(self, x):
+            return self.relu(self.bn(x + torch.ones(2, 4, 3, 3)))
+
+    (converted, original), x = pair(Fixed()), images(2, 4, 3, 3)
+    torch.testing.assert_close(torch.compile(converted, fullgraph=True, backend="eager", dynamic=True)(x), original(x))
+
+
 def check_programs(seeds, folder):
     for seed in seeds:
         assert differences_when_compiled(*straight_program(seed, folder, StraightWriter)) == [], seed

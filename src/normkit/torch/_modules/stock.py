@@ -18,6 +18,7 @@ from normkit.torch._run.views import as_no_view
 
 ORDINARY_WEIGHTS = (nn.Parameter, Tensor, type(None), nn.UninitializedParameter)
 _is_compiling, _grad_enabled, _STRIDED = torch.compiler.is_compiling, torch.is_grad_enabled, torch.strided
+_in_dynamo = torch.compiler.is_dynamo_compiling
 
 
 class Activation(NamedTuple):
@@ -62,7 +63,9 @@ class Following:
 
 def is_ordinary(x: object) -> TypeGuard[Tensor]:
     """Anything else runs code of its own, has no strides, or is for PyTorch alone."""
-    return type(x) is Tensor and x.layout is _STRIDED and not (x.is_nested or x.is_quantized or x.is_complex())
+    if type(x) is not Tensor or x.layout is not _STRIDED or x.is_nested or x.is_quantized or x.is_complex():
+        return False
+    return not (_in_dynamo() and private.has_unknown_size(x))
 
 
 def _any_gradient(*tensors: object) -> bool:

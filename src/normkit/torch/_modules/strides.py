@@ -5,13 +5,14 @@ The rules are those of `Normalization.cpp`, `group_norm.cpp` and `layer_norm.cpp
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from normkit._core.layout import dense_strides, inverse, same_memory_order
 from normkit._core.settings import Kind
+from normkit.torch._compat import private
 
 
 class Arrangement(NamedTuple):
@@ -59,9 +60,21 @@ def _for_layout(kind: Kind, shape: Sequence[int], strides: Sequence[int], on_cpu
 _for_known_layout = functools.lru_cache(maxsize=1024)(_for_layout)
 
 
+@private.constant_when_compiled
+def _untraced(kind: Kind, shape: tuple[int, ...], strides: tuple[int, ...], on_cpu: bool) -> tuple[Any, ...]:
+    """Tracing this arithmetic would take a fifth of the compiler's time."""
+    return tuple(_for_known_layout(kind, shape, strides, on_cpu))
+
+
 def of_output(kind: Kind, x: Tensor, compiling: bool = False) -> Arrangement:
     """For BatchNorm on a GPU, cuDNN's."""
-    return (_for_layout if compiling else _for_known_layout)(kind, x.shape, x.stride(), x.is_cpu)
+    if not compiling:
+        return _for_known_layout(kind, x.shape, x.stride(), x.is_cpu)
+    shape, strides = private.if_static(x.shape), private.if_static(x.stride())
+    if shape is None or strides is None:
+        return _for_layout(kind, x.shape, x.stride(), x.is_cpu)
+    order, steps, stable, known = _untraced(kind, shape, strides, x.is_cpu)
+    return Arrangement(order, (*steps,), stable, known)  # PyTorch 2.11 cannot compare a constant tuple with sizes
 
 
 def preserved(x: Tensor) -> Arrangement:

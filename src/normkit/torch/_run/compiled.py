@@ -228,8 +228,9 @@ def _operators_serve(call: Call[Tensor]) -> bool:
 
 
 def _settings_of(call: Call[Tensor]) -> dict[str, Any]:
-    norm = call.norm._replace(eps=float(call.norm.eps), negative_slope=float(call.norm.negative_slope))
-    return {"threads": kernel_threads(call.x.device), **norm._asdict()}
+    norm = call.norm
+    numbers = {"eps": float(norm.eps), "negative_slope": float(norm.negative_slope)}
+    return {"threads": kernel_threads(call.x.device), **norm._asdict(), **numbers}
 
 
 def _store(call: Call[Tensor], new: Sequence[Tensor]) -> None:
@@ -238,7 +239,7 @@ def _store(call: Call[Tensor], new: Sequence[Tensor]) -> None:
 
 
 def _tracked(call: Call[Tensor], statistics: Tensor | None, *state: Tensor | None) -> list[Tensor]:
-    settings = _settings_of(call.replace(norm=call.norm._replace(activation=None)))
+    settings = {**_settings_of(call), "activation": None}
     return torch.ops.normkit.track(call.x.detach(), statistics, *state, momentum=call.momentum, **settings)
 
 
@@ -262,7 +263,7 @@ def normalize(call: Call[Tensor]) -> Tensor:
     if not _operators_serve(call):
         is_pure = recomputes and not call.updates and call.group is None
         return recomputed(lambda: plain.normalize(call)) if is_pure else plain.normalize(call)
-    call = call.replace(x=call.x.contiguous(memory_format=plain.memory_format(call.x)))
+    call.x = call.x.contiguous(memory_format=plain.memory_format(call.x))
     x, settings = call.x, _settings_of(call)
     weight, bias = [None if t is None else t.to(real_dtype(x.dtype)).contiguous() for t in (call.weight, call.bias)]
     if recomputes and x.numel() > x.shape[0] * x.shape[1]:  # or statistics may be rows, which take a single pass

@@ -72,9 +72,18 @@ def _with_more(call: Call[Tensor]) -> Tensor:
     return modulation.in_plain_operations(call, z)
 
 
+def _only_operator_can(call: Call[Tensor]) -> bool:
+    """The checks and the formulas test sizes, which these inputs do not have."""
+    norm, x = call.norm, call.x
+    if x.is_nested:
+        return norm.trailing
+    is_pytorchs = norm.trailing or (norm.kind == "group" and call.mask is None)
+    return is_pytorchs and torch.compiler.is_dynamo_compiling() and private.has_unknown_size(x)
+
+
 def _without_plan(call: Call[Tensor]) -> Tensor:
     norm, x, residual = call.norm, call.x, call.residual
-    if isinstance(x, Tensor) and x.is_nested and norm.trailing:
+    if isinstance(x, Tensor) and _only_operator_can(call):
         return plain.with_operator(call)
     check_call(call)
     if widened_by_autocast(norm, x):
