@@ -68,6 +68,18 @@ def models() -> None:
     show("diagnose", race({"normkit": lambda: nk.diagnose(model, batches), "eval": evaluate}, DEVICE, range(3)))
 
 
+def tracing() -> None:
+    """The first training call of a compiled ResNet-50, without the back end's share."""
+
+    def trace(model: nn.Module) -> None:
+        torch.compiler.reset()
+        torch.compile(model, backend="eager", fullgraph=True)(x)
+
+    model, x = torchvision.models.resnet50().to(DEVICE), torch.randn(2, 3, 64, 64, device=DEVICE)
+    converted = nk.convert(copy.deepcopy(model))
+    show("tracing", race({"normkit": lambda: trace(converted), "plain": lambda: trace(model)}, DEVICE, range(1)))
+
+
 def growth() -> None:
     """Time, and peak memory of the process, after ever more batches."""
     model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.BatchNorm2d(32))
@@ -96,4 +108,4 @@ def commands() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(__doc__, start, models, growth, commands)
+    run_sections(__doc__, start, models, tracing, growth, commands)

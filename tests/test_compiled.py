@@ -153,6 +153,10 @@ class Doubled(torch.autograd.Function):
 
 
 class Idioms(Block):
+    def __init__(self):
+        super().__init__()
+        self.gains = {"low": 0.5}
+
     def forward(self, x):
         def halved(t):
             return t / 2
@@ -161,6 +165,8 @@ class Idioms(Block):
         parts, view = [], y.view
         parts.append(view(y.size(0), -1).type_as(x).view_as(x))
         parts += [Doubled.apply(self.other(x)), torch.ops.aten.relu(y), torch.add(y, x), halved(self.conv(x))]
+        for _, gain in self.gains.items():
+            parts.append(y * gain)
         return sum(parts) + getattr(y, "mean" if self.training else "amax")(0)
 
 

@@ -27,8 +27,9 @@ MODES = (True, True, True, False, False, False)  # a block is recorded in its se
 FUSABLE = {"relu", "relu6", "hardtanh", "leaky_relu", "silu", "gelu", "hardswish", "add"}
 
 
-def assert_converts(original, batch):
+def assert_converts(original, batch, prepare=lambda converted: None):
     converted = nk.convert(copy.deepcopy(original))
+    prepare(converted)
     batch = tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, batch)
     arguments, keywords = ((), batch) if isinstance(batch, dict) else (batch, {})
     assert_same(converted, original, *arguments, tolerance=1e-6, modes=MODES, **keywords)
@@ -39,6 +40,16 @@ def test_architecture(name):
     build, batch = ZOO[name]
     model = build().double()
     assert_converts(model if "/" in name else randomized(model), batch(4))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["unet", "bert", "timm_convnext", "timm_vit", "timm_mobilevit", "shufflenet_v2"])
+def test_architecture_compiles_to_one_graph(name):
+    build, batch = ZOO[name]
+    torch.compiler.reset()
+    assert_converts(
+        randomized(build().double()), batch(4), lambda model: model.compile(backend="eager", fullgraph=True)
+    )
 
 
 class Followers(TorchFunctionMode):

@@ -117,7 +117,9 @@ def iterates_plainly(part: object) -> bool:
     """For each function and argument in what a loop runs over."""
     if isinstance(part, MethodType):
         return part.__func__ in _LISTING_METHODS
-    return type(part) in _CONTAINERS or any([part is function for function in _ITERATORS])  # noqa: C419
+    if callable(part) and not isinstance(part, nn.Module):
+        return any([part is function for function in _ITERATORS])  # noqa: C419
+    return type(part) in _CONTAINERS
 
 
 def is_plain_context(make: object) -> bool:

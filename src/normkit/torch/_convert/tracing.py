@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit._core.layout import dense_strides
+from normkit.torch._compat import private
 from normkit.torch._convert import known
 from normkit.torch._convert.compiling import CompiledScope
 from normkit.torch._convert.conversion import Value
@@ -118,8 +119,8 @@ class TracedScope(CompiledScope, JoiningScope):
 
     def defer_layer(self, layer: nn.Module, forward: Value, x: Value) -> Value:
         if kind_of(layer) in ("batch", "group") and not isinstance(layer, nn.BatchNorm1d | nn.BatchNorm3d):
-            x = self.real(x)
-            if _can_hide(x) and any([type(child) is nn.Conv2d for child in self.owner.children()]):  # noqa: C419
+            x, children = self.real(x), getattr(self.owner, private.CHILDREN, {})  # `children()` would hash them
+            if _can_hide(x) and any([type(child) is nn.Conv2d for child in children.values()]):  # noqa: C419
                 x = _hidden(x)
             if _is_hidden(x):
                 return Transposed(super().defer_layer(layer, forward, x.inner))
