@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 
 import functorch.compile
 import joint
@@ -152,10 +153,17 @@ class Doubled(torch.autograd.Function):
         return dy * 2
 
 
+class Settings:
+    @functools.cached_property
+    def gain(self):
+        return 3
+
+
 class Idioms(Block):
     def __init__(self):
         super().__init__()
-        self.gains = {"low": 0.5}
+        self.gains, self.settings = {"low": 0.5}, Settings()
+        assert self.settings.gain
 
     def forward(self, x):
         def halved(t):
@@ -166,7 +174,7 @@ class Idioms(Block):
         parts.append(view(y.size(0), -1).type_as(x).view_as(x))
         parts += [Doubled.apply(self.other(x)), torch.ops.aten.relu(y), torch.add(y, x), halved(self.conv(x))]
         for _, gain in self.gains.items():
-            parts.append(y * gain)
+            parts.append(y * gain * self.settings.gain)
         return sum(parts) + getattr(y, "mean" if self.training else "amax")(0)
 
 

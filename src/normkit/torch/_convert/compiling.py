@@ -5,7 +5,7 @@ graph there. So the model's code gets such a method inside an object.
 """
 
 import inspect
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType, ModuleType, WrapperDescriptorType
 
 from torch import Tensor, nn
 
@@ -20,7 +20,8 @@ _KNOWN_NAMES = frozenset((*known.FUNCTION_NAMES, "getattr", "hasattr"))
 @private.constant_when_compiled
 def _is_opaque_method(kind: type, name: str) -> bool:
     entry = inspect.getattr_static(kind, name, None)
-    return inspect.ismethoddescriptor(entry) or (type(entry) is FunctionType and issubclass(kind, Tensor))
+    is_built_in = isinstance(entry, MethodDescriptorType | WrapperDescriptorType)
+    return is_built_in or (isinstance(entry, FunctionType) and issubclass(kind, Tensor))
 
 
 class _Opaque:
@@ -52,5 +53,5 @@ class CompiledScope(Scope):
         if isinstance(function, (FunctionType, BuiltinFunctionType)) and function.__name__ not in _KNOWN_NAMES:
             function = _Opaque(function)  # PyTorch 2.11 cannot look every function up in a table
         elif isinstance(function, MethodType) and function.__name__ == "apply":
-            function = _Opaque(function)
+            function = _Opaque(function)  # the compiler cannot tell whose an autograd function's is
         return super().call(function, x, *arguments, **keywords)
