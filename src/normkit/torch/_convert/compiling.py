@@ -5,7 +5,7 @@ graph there. So the model's code gets such a method inside an object.
 """
 
 import inspect
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType, ModuleType, WrapperDescriptorType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 
 from torch import Tensor, nn
 
@@ -52,6 +52,4 @@ class CompiledScope(Scope):
             return self.attribute(x, arguments[0])
         if isinstance(function, (FunctionType, BuiltinFunctionType)) and function.__name__ not in _KNOWN_NAMES:
             function = _Opaque(function)  # PyTorch 2.11 cannot look every function up in a table
-        elif isinstance(function, MethodType) and function.__name__ == "apply":
-            function = _Opaque(function)  # the compiler cannot tell whose an autograd function's is
         return super().call(function, x, *arguments, **keywords)
