@@ -6,7 +6,7 @@ A fall-back costs speed and one warning. `tests/test_private.py` checks each nam
 import contextlib
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -225,20 +225,6 @@ def usual_size(size: int) -> int:
 
     name = "optimization_hint" if hasattr(symbolic_shapes, "optimization_hint") else "size_hint"
     return getattr(symbolic_shapes, name)(size, 1 << 24) if hasattr(symbolic_shapes, name) else size
-
-
-def if_static(sizes: Sequence[int]) -> tuple[Any, ...] | None:
-    """As plain numbers, unless the compiler lets one of them vary."""
-    from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
-
-    return tuple([guard_scalar(size) for size in sizes]) if has_static_value(sum(sizes)) else None
-
-
-def has_unknown_size(x: Tensor) -> bool:
-    """Whether one depends on data, as after `x[mask]`, so that the compiler cannot test it."""
-    from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_value
-
-    return not (has_static_value(x.numel()) or all([has_static_value(n) or guard_or_false(n > 1) for n in x.shape]))  # noqa: C419
 
 
 @constant_when_compiled

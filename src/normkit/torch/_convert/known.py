@@ -116,13 +116,20 @@ PRODUCTS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 NORM_THEN_ACTIVATION = "timm.layers.norm_act.BatchNormAct2d"
 
 
+def _foreign_activation(module: Any) -> Activation | None:
+    kind, path = type(module), _path(type(module))
+    # The path comes first, as the compiler cannot pass on every class's forward.
+    if not (path == _CALLS_ITS_FUNCTION or path in _EQUAL_MODULES) or not _is_unpatched(kind, kind.forward):
+        return None
+    return Activation(_EQUAL_MODULES[path]) if path in _EQUAL_MODULES else function_activation(module.act, (), {})
+
+
 def module_activation(module: Any) -> Activation | None:
     kind = type(module)
-    path = None if kind in _OWN_MODULES else _path(kind)
-    if not (path in (None, _CALLS_ITS_FUNCTION) or path in _EQUAL_MODULES) or not _is_unpatched(kind, kind.forward):
+    if kind not in _OWN_MODULES:
+        return _foreign_activation(module)
+    if not _is_unpatched(kind, kind.forward):
         return None
-    if path is not None:
-        return Activation(_EQUAL_MODULES[path]) if path in _EQUAL_MODULES else function_activation(module.act, (), {})
     if kind is nn.ReLU6 and (module.min_val, module.max_val) != (0, 6):
         return None
     if kind in _WITHOUT_SETTINGS:

@@ -170,7 +170,7 @@ class Scope(Deferring):
     # Calls
 
     def call(self, function: Value, x: Value, /, *arguments: Value, **keywords: Value) -> Value:
-        kind, alone = type(function), len(arguments) + len(keywords) == 0
+        kind, alone = type(function), len(arguments) + len(keywords) == 0  # PyTorch 2.11 cannot trace `not`
         if issubclass(kind, _Module):
             if self.defers and self.is_plain_call(function):
                 if alone and "forward" not in function.__dict__:

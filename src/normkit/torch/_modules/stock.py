@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from normkit._core.activations import DEFAULT_SLOPE, is_gated
 from normkit._core.call import Call, Modulation
-from normkit.torch._compat import private
+from normkit.torch._compat import private, sizes
 from normkit.torch._modules import calls, decisions, half, interception, strides
 from normkit.torch._modules.calls import BATCH_OPTIONS, CONVERSION, NormLayer
 from normkit.torch._run import modulation, plain
@@ -65,7 +65,7 @@ def is_ordinary(x: object) -> TypeGuard[Tensor]:
     """Anything else runs code of its own, has no strides, or is for PyTorch alone."""
     if type(x) is not Tensor or x.layout is not _STRIDED or x.is_nested or x.is_quantized or x.is_complex():
         return False
-    return not (_in_dynamo() and private.has_unknown_size(x))
+    return not (_in_dynamo() and sizes.has_unknown_size(x))
 
 
 def _any_gradient(*tensors: object) -> bool:

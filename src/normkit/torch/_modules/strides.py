@@ -12,7 +12,7 @@ from torch import Tensor
 
 from normkit._core.layout import dense_strides, inverse, same_memory_order
 from normkit._core.settings import Kind
-from normkit.torch._compat import private
+from normkit.torch._compat import private, sizes
 
 
 class Arrangement(NamedTuple):
@@ -62,7 +62,7 @@ _for_known_layout = functools.lru_cache(maxsize=1024)(_for_layout)
 
 @private.constant_when_compiled
 def _untraced(kind: Kind, shape: tuple[int, ...], strides: tuple[int, ...], on_cpu: bool) -> tuple[Any, ...]:
-    """Tracing this arithmetic would take a fifth of the compiler's time."""
+    """Tracing this arithmetic for each layer would slow the first call."""
     return tuple(_for_known_layout(kind, shape, strides, on_cpu))
 
 
@@ -70,7 +70,7 @@ def of_output(kind: Kind, x: Tensor, compiling: bool = False) -> Arrangement:
     """For BatchNorm on a GPU, cuDNN's."""
     if not compiling:
         return _for_known_layout(kind, x.shape, x.stride(), x.is_cpu)
-    shape, strides = private.if_static(x.shape), private.if_static(x.stride())
+    shape, strides = sizes.if_static(x.shape), sizes.if_static(x.stride())
     if shape is None or strides is None:
         return _for_layout(kind, x.shape, x.stride(), x.is_cpu)
     order, steps, stable, known = _untraced(kind, shape, strides, x.is_cpu)

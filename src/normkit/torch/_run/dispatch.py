@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from normkit._core.call import Call
-from normkit.torch._compat import private
+from normkit.torch._compat import private, sizes
 from normkit.torch._run import compiled, modulation, plain
 from normkit.torch._run.cache import prepare
 from normkit.torch._run.checkpointing import kernel_threads
@@ -78,7 +78,7 @@ def _only_operator_can(call: Call[Tensor]) -> bool:
     if x.is_nested:
         return norm.trailing
     is_pytorchs = norm.trailing or (norm.kind == "group" and call.mask is None)
-    return is_pytorchs and torch.compiler.is_dynamo_compiling() and private.has_unknown_size(x)
+    return is_pytorchs and torch.compiler.is_dynamo_compiling() and sizes.has_unknown_size(x)
 
 
 def _without_plan(call: Call[Tensor]) -> Tensor:
